@@ -6,6 +6,7 @@ import os
 import pickle
 import warnings
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,13 @@ def read(path: Path) -> Any:
     """Anything that torch.save wrote, if it holds only tensors and plain values."""
     if not path.is_file():
         raise FileNotFoundError(f"no file {path}: check the path")
-    damaged = f"{path} is cut short or is not a PyTorch file: copy or download it again"
-    if not zipfile.is_zipfile(path):
+    damaged = f"{path} is damaged, cut short or is not a PyTorch file: copy or download it again"
+    with path.open("rb") as file:
+        try:
+            whole = zipfile.ZipFile(file).testzip() is None  # torch.load skips these checksums
+        except (zipfile.BadZipFile, zlib.error, OSError, ValueError, RuntimeError, EOFError):
+            whole = False
+    if not whole:
         raise ValueError(damaged)
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -17,7 +17,13 @@ def append(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 def read(path: Path) -> list[dict[str, Any]]:
     """Every whole line. A last line that was cut short does not count."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise ValueError(f"{path}, line {number} is damaged: mend or remove it") from None
+    return rows
 
 
 def keep(path: Path, count: int) -> None:

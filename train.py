@@ -99,9 +99,11 @@ def claimed(c: Config) -> Iterator[None]:
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM join this list, so the step can be saved. A second Ctrl-C quits."""
+    """Signals to stop join this list, so the step can be saved. A second Ctrl-C quits."""
     requests: list[int] = []
-    numbers = signal.SIGINT, signal.SIGTERM
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup sets
+        numbers.append(signal.SIGHUP)
 
     def note(number: int, _: object) -> None:
         if requests and number == signal.SIGINT and WORLD == 1:  # torchrun sends every one twice
@@ -253,10 +255,11 @@ def train(c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device
             if RANK == 0:
                 if validating:
                     records[-1] |= validate(run.ema, run.net, run.encoder, run.held_out)
-                    say(report(records[-1]))
                 journal.append(log, records)
                 if saving or stop:
                     run.save(step)
+                if validating:  # last, because writing to a closed terminal fails
+                    say(report(records[-1]))
             pending, began = [], time.perf_counter()
 
     if WORLD > 1:

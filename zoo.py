@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import checkpoint
+import cli
 import data
 import pretrained
 import runtime
@@ -150,5 +151,9 @@ def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
 def local_runs() -> Iterator[tuple[Path, Config, int]]:
     """Each run folder directly under out/, newest first, with its settings and step."""
     for path in sorted(Path("out").glob("*/ckpt.pt"), key=lambda path: -path.stat().st_mtime_ns):
-        config, content = read(str(path))
+        try:
+            config, content = read(str(path))
+        except (ValueError, OSError) as error:
+            cli.say(f"skipping {path.parent}: {error}")
+            continue
         yield path.parent, config, content["step"]

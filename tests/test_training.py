@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import ace
 import checkpoint
 import config
+import journal
 import objective
 import plan
 import runtime
@@ -124,8 +125,34 @@ def test_a_run_survives_being_killed(kills):
     assert_same_run("run", "whole")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits(number):
+@pytest.fixture
+def hangup():
+    """Sets what SIGHUP does, for one test."""
+    before = signal.getsignal(signal.SIGHUP)
+    yield lambda handler: signal.signal(signal.SIGHUP, handler)
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_run_under_nohup_outlives_its_terminal(hangup):
+    hangup(signal.SIG_IGN)
+    with train.stop_requests() as requests:
+        signal.raise_signal(signal.SIGHUP)
+    assert requests == []
+
+
+def test_one_flipped_bit_in_the_weights_is_refused_by_name():
+    weights = torch.randn(1000)
+    checkpoint.save(path := Path("ckpt.pt"), {"weights": weights})
+    content = bytearray(path.read_bytes())
+    content[content.index(weights.numpy().tobytes()) + 2000] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="ckpt.pt is damaged"):
+        checkpoint.read(path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_and_exits(number, hangup):
+    hangup(signal.SIG_DFL)
     child = launch(small("--max_steps=100000 --save_every=100000 --out_dir=run"))
     while not Path("run/log.jsonl").exists() and child.poll() is None:
         time.sleep(0.01)
@@ -291,3 +318,18 @@ def test_a_fine_tune_that_leaves_ctr_reg_behind_says_so(capsys):
         c, _ = plan.settle({"init_from": "demo-duo-ctr", "device": "cpu"} | flags)
         assert c.ctr_lambda == 0
         assert ("add --ctr_lambda=0.02" in capsys.readouterr().err) == noted
+
+
+def test_an_unreadable_run_is_skipped_with_a_note(capsys):
+    fit("--max_steps=1 --out_dir=out/good")
+    Path("out/bad").mkdir()
+    Path("out/bad/ckpt.pt").write_text("not a checkpoint")
+    train.main(["--resume", "--max_steps=2"])
+    assert saved("out/good")["step"] == 2
+    assert "skipping out/bad" in capsys.readouterr().err
+
+
+def test_a_damaged_log_is_named():
+    Path("log.jsonl").write_bytes(b'{"step": 1}\n{"st\xff\n')
+    with pytest.raises(ValueError, match="log.jsonl, line 2 is damaged"):
+        journal.read(Path("log.jsonl"))
