@@ -163,6 +163,13 @@ def hub_rows(hub: Hub) -> Iterator[tuple[Any, str]]:
         ) from None
 
 
+def own_output(file: Path, given: Path) -> bool:
+    """Whether a search of the folder `given` has strayed into out/, or onto a run's log."""
+    inner = file.relative_to(given).parents[:-1]
+    log = file != given and file.name == "log.jsonl" and file.with_name("ckpt.pt").exists()
+    return log or any((given / folder).resolve() == Path("out").resolve() for folder in inner)
+
+
 class Corpus:
     """What --data names. Making one checks the name and reads nothing."""
 
@@ -178,7 +185,7 @@ class Corpus:
             found = sorted(path.glob("**/*")) if path.is_dir() else [path]
             for file in found:
                 hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-                if not file.is_dir() and not hidden:
+                if not file.is_dir() and not hidden and not own_output(file, path):
                     (self.files if file.suffix.lower() in SUFFIXES else self.ignored).append(file)
             if not self.files:
                 raise ValueError(f"{source} holds no text: give {', '.join(SUFFIXES)} files")

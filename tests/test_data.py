@@ -266,3 +266,10 @@ def test_a_csv_may_have_semicolons_or_tabs_between_its_columns(mark):
     assert score("other.csv") == score("commas.csv")
     Path("one.csv").write_text(f"text\nOne{mark} two.\n")  # only the header decides
     assert [row["text"] for row in Corpus("one.csv").rows()] == [f"One{mark} two."]
+
+
+def test_a_folder_of_data_leaves_out_our_own_output():
+    fit("--max_steps=1 --out_dir=run")
+    Path("out/samples.jsonl").write_text('{"text": "a sample"}')
+    assert Corpus(".").files == [Path("stories.jsonl")]
+    assert Corpus("out").files == [Path("out/samples.jsonl")]  # asked for by name
