@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import inspect
 import io
+import os
 import re
 import runpy
 import sys
@@ -85,8 +86,12 @@ def run(main: Callable[[], None]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
+        sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader has had enough, as in `sample.py | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        sys.exit(141)
     except (ValueError, OSError, ModuleNotFoundError, MemoryError, RuntimeError) as error:
         message = " ".join(str(error).split())
         if sys.flags.dev_mode:

@@ -86,7 +86,7 @@ class Watcher:
         now = tokens[0].tolist()
         spans = show.changes(self.model.tokenizer.decode, self.before or now, now)
         kind = "greedy step" if self.step > self.greedy_after else "step"
-        changed = sum(mark for _, mark in spans)
+        changed = sum(old != new for old, new in zip(self.before, now))
         title = f"{self.model.name}, {kind} {self.step} of {self.steps}: {changed} changed"
         if self.recording:
             self.frames.append((title, spans))

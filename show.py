@@ -18,8 +18,17 @@ def printable(text: str) -> str:
 
 
 def changes(decode: Callable[[list[int]], str], before: list[int], now: list[int]) -> Spans:
-    """Marks the tokens that differ. Each is decoded after itself, or T5 would drop its space."""
-    return [(decode([new, new])[len(decode([new])) :], new != old) for old, new in zip(before, now)]
+    """Marks the tokens that differ. Tokens that share a character make one span."""
+    spans, start = Spans(), 0
+    for end in range(1, len(now) + 1):
+        held, rest = now[start:end], now[end : end + 3]  # a character has at most four bytes
+        if len(decode(held + rest)) < len(decode(held)) + len(decode(rest)):
+            continue  # a cut here would split one
+        lead = now[max(start - 4, 0) : start]  # without it, T5 would drop a leading space
+        text = decode(lead + held)[len(decode(lead)) :]
+        spans.append((text, held != before[start:end]))
+        start = end
+    return spans
 
 
 def repeats(text: str, n: int = 4) -> Spans:

@@ -11,6 +11,7 @@ import torch
 from conftest import GOLDEN, ROOT, SMALL_FLOW, fit, golden_model, rows_of, saved
 from torch.testing import assert_close
 
+import data
 import export
 import generate
 import pretrained
@@ -238,3 +239,20 @@ def test_a_flow_trains_on_t5s_latents():
     assert latents.shape[-1] == 512 and 0.7 < latents.std() < 1.3
     fit("--loss=flow --encoder=t5 --vocab_size=32100 --max_steps=2 --out_dir=run")
     assert saved("run")["ema"]["head.weight"].shape == (32_100, 512)
+
+
+@pytest.mark.parametrize("size", [257, 2048, 50257])
+def test_a_character_of_several_tokens_is_drawn_whole(size):
+    bpe, text = data.BPE(size), "A café, 第二个故事 🙂🙂 and on"
+    (now,) = bpe.encode([text])
+    spans = show.changes(bpe.decode, [*now[:-1], 0], now)
+    assert "".join(piece for piece, _ in spans) == text
+    assert [mark for _, mark in spans] == [False] * (len(spans) - 1) + [True]
+
+
+def test_a_closed_pipe_ends_sampling_without_a_complaint(runs):
+    line = [sys.executable, str(ROOT / "sample.py"), f"--ckpt={runs['duo']}", "--steps=2"]
+    child = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    child.stdout.close()
+    assert "Broken pipe" not in child.stderr.read()
+    assert child.wait() == 141
