@@ -131,6 +131,14 @@ def load(kind: str, name: str, **options: Any) -> Any:
         )
 
 
+def network(kind: str, name: str, device: torch.device) -> Any:
+    """A frozen model. Left alone, transformers would make up any weights that its file lacks."""
+    model, about = load(kind, name, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(about["missing_keys"]):
+        raise ValueError(f"{name} lacks the weight {missing[0]}: give a model trained for this job")
+    return model.to(device).eval().requires_grad_(False)
+
+
 class T5Tokenizer:
     name, eos = T5, 1
 
@@ -150,8 +158,7 @@ class T5Tokenizer:
 
 def t5_encoder(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     """ELF's latents: tokens and mask (B, L) -> (B, L, 512), at about unit variance."""
-    encoder = load("T5EncoderModel", T5, dtype=torch.float32).to(device)
-    encoder.eval().requires_grad_(False)
+    encoder = network("T5EncoderModel", T5, device)
     return lambda tokens, mask: encoder(tokens, mask).last_hidden_state.float() / T5_STD
 
 
@@ -160,11 +167,14 @@ class Scorer:
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self.device, self.tokenizer = name, device, load("AutoTokenizer", name)
-        self.model = load("AutoModelForCausalLM", name, dtype=torch.float32).to(device).eval()
-        self.window = min(1024, self.model.config.max_position_embeddings)
+        self.model = network("AutoModelForCausalLM", name, device)
+        self.window = min(1024, getattr(self.model.config, "max_position_embeddings", 1024))
+        one, other = self.states(torch.tensor([[5, 6, 7], [5, 8, 9]]))[:, 0]
+        if (one - other).norm() > 1e-4 * one.norm():  # the first state depends on later tokens
+            raise ValueError(f"{name} sees the token it predicts: give a causal model, as GPT-2 is")
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        return self.tokenizer(text)["input_ids"]
 
     @torch.no_grad()
     def states(self, tokens: Tensor) -> Tensor:
@@ -173,10 +183,11 @@ class Scorer:
     @torch.no_grad()
     def surprise(self, tokens: Tensor) -> Tensor:
         """-log p of each token given those before it. (B, L) -> (B, L - 1)."""
-        head, targets = self.model.get_output_embeddings(), tokens[:, 1:].to(self.device)
-        rows = zip(self.states(tokens)[:, :-1], targets)  # one row's logits at a time
-        loss = torch.nn.functional.cross_entropy
-        return torch.stack([loss(head(h), y, reduction="none") for h, y in rows]).cpu()
+        losses = []
+        for row in tokens.to(self.device):  # one row's logits at a time
+            logits = self.model(row[None], use_cache=False).logits[0, :-1]
+            losses.append(torch.nn.functional.cross_entropy(logits, row[1:], reduction="none"))
+        return torch.stack(losses).cpu()
 
     def feature(self, text: str) -> Tensor:
         """What MAUVE compares: the last hidden state at the last token."""
@@ -186,7 +197,7 @@ class Scorer:
 def classifier(name: str, device: torch.device) -> Callable[[list[str]], Tensor]:
     """Sentences -> the probability of label 1, which for a CoLA model is "acceptable"."""
     tokenizer = load("AutoTokenizer", name)
-    model = load("AutoModelForSequenceClassification", name, dtype=torch.float32).to(device).eval()
+    model = network("AutoModelForSequenceClassification", name, device)
 
     @torch.no_grad()
     def judge(sentences: list[str]) -> Tensor:
