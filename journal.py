@@ -22,7 +22,8 @@ def read(path: Path) -> list[dict[str, Any]]:
         try:
             rows.append(json.loads(line))
         except ValueError:
-            raise ValueError(f"{path}, line {number} is damaged: mend or remove it") from None
+            remedy = "mend it, or cut the file off before it"  # rows are counted by position
+            raise ValueError(f"{path}, line {number} is damaged: {remedy}") from None
     return rows
 
 
