@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save(path: Path, content: Mapping[str, Any]) -> None:

@@ -28,7 +28,7 @@ class Config:
     text_column: str = "text"  # the column of a .jsonl, .csv, .parquet or hub data set
     max_docs: int = 0  # read only this many documents; 0 reads all
     length: int = 512  # tokens per sequence
-    vocab_size: int = GPT2_VOCAB  # K: GPT-2's first K - 1 tokens, and the end of text
+    vocab_size: int = GPT2_VOCAB  # K; without --fit_vocab, GPT-2's first tokens and the end
 
     # Network
     width: int = 768  # of the transformer
@@ -56,12 +56,12 @@ class Config:
     # Flow only
     size: Literal["B", "M", "L"] = "B"  # M or L sets width, depth and heads to ELF-M's or ELF-L's
     encoder: Literal["t5", "table"] = "t5"  # latents: t5-small's, or a table made from the data
-    channels: int = 512  # C, the size of a latent
+    channels: int = 512  # C, the size of a latent; of T5's 512, the leading components
     bottleneck: int = 128  # the rank of the map from latents into the network
     time_mean: float = -1.5  # the mean of logit(t)
     noise_scale: float = 2.0  # the standard deviation of the noise at t = 0
     decoder_noise: float = 5.0  # the noise under which the decoder learns
-    ace_scale: float = 1.0  # multiplies sample.py's --ace_lambda; for tiny, sqrt(C / 512)
+    ace_scale: float = 1.0  # multiplies sample.py's --ace_lambda; for a tiny table, sqrt(C / 512)
     attractor_weight: float = 0.0  # of the anti-attractor penalty, with --init_from; paper: 7
     direction: str = ""  # a file with the direction to penalise; else it is estimated
 
@@ -69,6 +69,8 @@ class Config:
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
     precision: Literal["auto", "bf16", "float32"] = "auto"  # auto is bf16 on a GPU that has it
     compile: bool | None = None  # use torch.compile; by default only on CUDA
+
+    fit_vocab: bool = False  # keep the --vocab_size tokens that the data uses most
 
     SIGNED = ("time_mean",)
     POSITIVE = (
@@ -80,6 +82,10 @@ class Config:
     @property
     def flow(self) -> bool:
         return self.loss == "flow"
+
+    @property
+    def t5(self) -> bool:
+        return self.flow and self.encoder == "t5"
 
     @property
     def scores(self) -> bool:
@@ -98,7 +104,7 @@ FLOW_ONLY = {
 # What a network's weights mean, and so what --init_from inherits.
 INHERITED = {
     *("vocab_size", "width", "depth", "heads", "cond_width", "size", "encoder", "channels"),
-    "bottleneck",
+    *("bottleneck", "fit_vocab"),
 }
 # What may differ on --resume. The data may move, but its tokens must be the same.
 FREE = {
@@ -108,7 +114,8 @@ FREE = {
 
 TINY: dict[str, Any] = {
     "data": "andersen",
-    "vocab_size": 2048,
+    "vocab_size": 8192,
+    "fit_vocab": True,
     "length": 64,
     "width": 128,
     "depth": 4,
@@ -126,7 +133,6 @@ TINY: dict[str, Any] = {
 }
 TINY_FLOW: dict[str, Any] = TINY | {
     "encoder": "table",
-    "vocab_size": 8192,  # a flow spells badly, so give it more whole words
     "channels": 32,
     "bottleneck": 32,
     "length": 256,
@@ -136,6 +142,17 @@ TINY_FLOW: dict[str, Any] = TINY | {
     "decoder_noise": 0.5,
     "eval_size": 60,
 }
+TINY_T5_FLOW: dict[str, Any] = TINY | {  # the noise and the times stay ELF's own
+    "channels": 64,
+    "bottleneck": 64,
+    "width": 96,
+    "depth": 3,
+    "length": 96,
+    "batch_size": 20,
+    "max_steps": 14_000,
+    "eval_every": 2000,
+    "eval_size": 100,
+}
 PAPER_FLOW: dict[str, Any] = {
     "length": 1024,
     "micro_batch": 16,
@@ -144,7 +161,13 @@ PAPER_FLOW: dict[str, Any] = {
     "muon_lr": 2e-3,
     "warmup_steps": 9500,
 }
-PRESETS = {"tiny": TINY, "tiny flow": TINY_FLOW, "paper": {}, "paper flow": PAPER_FLOW}
+PRESETS = {
+    "tiny": TINY,
+    "tiny flow": TINY_FLOW,
+    "tiny t5 flow": TINY_T5_FLOW,
+    "paper": {},
+    "paper flow": PAPER_FLOW,
+}
 SIZES: dict[str, dict[str, Any]] = {
     "B": {},
     "M": {"width": 1056, "depth": 24, "heads": 16, "micro_batch": 4},
@@ -160,18 +183,25 @@ def preset_values(name: str) -> str:
 
 def resolve(flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:
     """The settings of a new run. `inherited` are those of the weights that it starts from."""
-    asked = Config(**(inherited or {}) | flags)
-    preset = PRESETS[asked.preset + " flow" * asked.flow] | SIZES[asked.size]
-    c = Config(**preset | (inherited or {}) | flags)
-    if c.flow and c.encoder == "t5" and not inherited:
-        for name, value in T5.items():
-            if flags.get(name, value) != value:
-                raise ValueError(f"T5 fixes --{name} at {value}: drop it, or use --encoder=table")
-            setattr(c, name, value)
+    given = (inherited or {}) | flags
+    asked = Config(**given)
+    name = f"{asked.preset} flow" if asked.flow else asked.preset
+    if name == "tiny flow" and given.get("encoder") == "t5":
+        name = "tiny t5 flow"
+    c = Config(**PRESETS[name] | SIZES[asked.size] | given)
+    if c.t5 and not inherited:
+        if not c.fit_vocab:
+            if flags.get("vocab_size", T5["vocab_size"]) != T5["vocab_size"]:
+                raise ValueError("T5 has 32,100 tokens: drop --vocab_size, or add --fit_vocab")
+            c.vocab_size = T5["vocab_size"]
+        for name, most in T5.items():
+            if getattr(c, name) > most:
+                raise ValueError(f"T5 allows --{name} up to {most}: give that or less")
     if c.preset == "tiny":  # both lambdas then mean what they mean at the papers' sizes
         if not c.scores:  # SEDD's penalty acts alike at any K: see ctr_reg.py
             c.ctr_scale = flags.get("ctr_scale", GPT2_VOCAB / max(c.vocab_size, 1))
-        c.ace_scale = flags.get("ace_scale", (c.channels / 512) ** 0.5)
+        if not c.t5:  # T5's components are in ELF's units already
+            c.ace_scale = flags.get("ace_scale", (c.channels / 512) ** 0.5)
     else:
         c.eval_size = flags.get("eval_size", c.batch_size)
     usual = c.preset == "paper" and c.loss == "duo" and not inherited

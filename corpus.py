@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import fables
+
 SHIPPED = {"andersen": Path(__file__).parent / "assets" / "andersen.jsonl"}
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # what a byte that is not UTF-8 is read as
 Rules = list[tuple[str, str]]
@@ -178,7 +180,7 @@ class Corpus:
         self.source, self.column, self.hub = source, column, NAMED.get(source)
         self.files: list[Path] = []
         self.ignored: list[Path] = []
-        if self.hub:
+        if self.hub or self.toy:
             return
         if source and path.exists():
             self.source = source if source in SHIPPED else str(path.resolve())
@@ -193,8 +195,13 @@ class Corpus:
             name, _, config = source.partition(":")
             self.hub = Hub(name, config or None, column=column)
         else:
-            names = ", ".join([*SHIPPED, *NAMED])
+            names = ", ".join([*SHIPPED, "fables", *NAMED])
             raise ValueError(f"no file or folder {source!r}: give a path, a hub id or {names}")
+
+    @property
+    def toy(self) -> bool:
+        """The name means the toy language, unless it is also the user's own file or folder."""
+        return self.source == "fables" and not Path("fables").exists()
 
     @property
     def evaluation_only(self) -> bool:
@@ -203,6 +210,8 @@ class Corpus:
     def key(self) -> str:
         """Changes whenever the files' content does. A hub data set is known by its name."""
         digest = hashlib.sha256(repr((self.column, self.hub and self.hub[:4])).encode())
+        if self.toy:
+            digest.update(repr(fables.stories()).encode())
         for path in self.files:
             with path.open("rb") as file:
                 digest.update(path.suffix.lower().encode())
@@ -218,7 +227,7 @@ class Corpus:
                 for row, place in TABLES[path.suffix.lower()](path):
                     text = cell(row, self.column, place)
                     yield row | {"text": text}
-        if self.hub:
+        if self.hub or self.toy:
             yield from ({"text": "".join(document)} for document in self.documents())
 
     def documents(self) -> Iterator[Iterable[str]]:
@@ -232,6 +241,8 @@ class Corpus:
             else:
                 rows = TABLES[path.suffix.lower()](path)
                 yield from ([cell(row, self.column, place)] for row, place in rows)
+        if self.toy:
+            yield from ([story] for story in fables.stories())
         if self.hub:
             for row, place in hub_rows(self.hub):
                 text = cell(row, self.hub.column, place)

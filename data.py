@@ -55,6 +55,12 @@ class BPE:
         """Released DUO has a padding id after the end of text. It decodes to nothing."""
         return self.encoding.decode([token for token in tokens if token <= self.eos])
 
+    def pieces(self) -> list[bytes]:
+        return self.encoding.decode_tokens_bytes(range(self.eos + 1))
+
+    def alphabet(self) -> list[int]:
+        return list(range(256))
+
 
 def pieces(document: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """A document, stripped, in pieces that tokenise as the whole would; true marks the last."""
@@ -172,6 +178,7 @@ class Sequences:
     def __init__(self, stream: np.ndarray, length: int, eos: int, framed: bool, name: str) -> None:
         self.stream, self.length, self.eos, self.framed = stream, length, eos, framed
         self.span = length - 2 * framed
+        self.recut = True  # each epoch cuts long documents at new places
         if len(stream) < self.span:
             raise ValueError(
                 f"{name} has {len(stream)} tokens and one sequence of length {length} needs "
@@ -212,7 +219,7 @@ class Sequences:
         for position in range(step * size, (step + 1) * size):
             epoch, index = divmod(position, len(self))
             order, shift = shuffled(len(self), self.span, seed, epoch)
-            rows.append((order[index], shift))
+            rows.append((order[index], shift if self.recut else 0))
         return self.read(rows)
 
     def spread(self, count: int) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     zoo.restore(model.net, weights, s.ckpt)  # the direction must be that of the rounded weights
     if model.config.flow:
         model.stored["direction"] = generate.estimate(model, s.direction_samples, 16)
+    if "projection" in model.stored:
+        model.embeddings()  # stored, so that no probe needs T5
     config = asdict(replace(model.config, out_dir=""))
     checkpoint.save(
         Path(s.out), {**model.stored, "config": config, "model": weights, "ema": weights}

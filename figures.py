@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-PERCENT = ("rep_", "accept", "bar", "non_words", "with_non_words", "copy_rate")
+PERCENT = ("rep_", "accept", "bar", "non_words", "with_non_words", "copy_rate", "grammatical")
 LABELS = {
     "clean_acc": "accuracy on clean tokens",
     "corrupted_acc": "accuracy on corrupted tokens",

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import ace
 import data
+import fables
 import generate
 import journal
 import metrics
@@ -140,12 +141,7 @@ class Lab:
 
     def embeddings(self, model: Model) -> Tensor:
         """Each token's latent, (K, C). For T5, that of the token standing alone."""
-        if "table" not in model.stored:
-            encoder = pretrained.t5_encoder(model.device)
-            tokens = torch.arange(model.config.vocab_size, device=model.device)[:, None]
-            parts = [encoder(ids, ids >= 0)[:, 0] for ids in tokens.split(4096)]
-            model.stored["table"] = torch.cat(parts)
-        return model.stored["table"].float().to(model.device)
+        return model.embeddings()
 
     # Real text
 
@@ -231,7 +227,11 @@ class Lab:
 
     def score(self, model: Model, found: list[Sample]) -> dict[str, Any]:
         texts, tokens = [sample.text for sample in found], [sample.tokens for sample in found]
-        return self.measure(texts, tokens, self.bar(model))
+        row = self.measure(texts, tokens, self.bar(model))
+        if model.config.data == "fables":
+            verdicts = [verdict for text in texts for verdict in fables.grammatical(text)]
+            row["grammatical"] = float(np.mean(verdicts or [False]))
+        return row
 
     def quality(self, texts: list[str], names: set[str]) -> dict[str, Any]:
         row = {f"distinct_{n}": metrics.distinct(texts, n) for n in (1, 3)}

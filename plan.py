@@ -60,7 +60,7 @@ def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     if source.ctr_lambda and "ctr_lambda" not in flags:
         say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={source.ctr_lambda}")
     start = {"model": content["ema"], "ema": content["ema"]}
-    return c, start | {key: content[key] for key in ["table"] if key in content}
+    return c, start | {key: content[key] for key in zoo.FROZEN if key in content}
 
 
 def changes(c: Config, flags: dict[str, Any]) -> list[str]:

@@ -155,6 +155,17 @@ class T5Tokenizer:
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def pieces(self) -> list[bytes]:
+        """What each token writes. Special tokens write nothing."""
+        special = set(self.tokenizer.all_special_tokens)
+        names = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
+        return [b"" if name in special else name.replace("▁", " ").encode() for name in names]
+
+    def alphabet(self) -> list[int]:
+        """<unk>, and the tokens of one character."""
+        single = [token for token, piece in enumerate(self.pieces()) if len(piece.decode()) == 1]
+        return [self.tokenizer.unk_token_id, *single]
+
 
 def t5_encoder(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     """ELF's latents: tokens and mask (B, L) -> (B, L, 512), at about unit variance."""

@@ -11,7 +11,7 @@ Samples go to standard output and all else to standard error. Brackets below hol
 import importlib
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 
 import cli
+import comparison
+import fables
 import generate
 import journal
 import metrics
@@ -29,6 +31,8 @@ import zoo
 from cli import say
 from generate import Sample, Sampler
 from zoo import Model
+
+ELF_B = "embedded-language-flows/ELF-B-owt-torch"
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Settings(Sampler):
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
     precision: Literal["auto", "bf16", "float32"] = "auto"  # auto is bf16 on a GPU that has it
     compile: bool = False  # use torch.compile, which pays on long jobs
+    compare: bool = True  # with --ace_lambda, end with the same seeds unsteered, and real text
 
 
 def default_checkpoint(flags: dict[str, Any]) -> str:
@@ -51,6 +56,18 @@ def default_checkpoint(flags: dict[str, Any]) -> str:
         if step > 0 and (either or config.flow == flow):
             say(f"no --ckpt: using the newest local run, {folder}")
             return str(folder)
+    if flow and runtime.pick_device(flags.get("device", "auto")).type == "cuda":
+        count = flags.get("direction_samples", Sampler.direction_samples)
+        say(
+            f"no --ckpt: using the paper's model, {ELF_B}, a download of 0.4 GB or more. ACE's "
+            f"direction costs {count} samples of 1,024 tokens, once. --ckpt=demo-flow skips both"
+        )
+        try:
+            pretrained.T5Tokenizer()
+            pretrained.download(ELF_B)
+            return ELF_B
+        except (OSError, ModuleNotFoundError) as error:
+            say(f"falling back to a demo: {error}")
     demo = "demo-flow" if flow else "demo-duo-ctr"
     say(f"no --ckpt and no such run under out/: using the shipped {demo}")
     return demo
@@ -130,6 +147,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     steps = s.total_steps(model)
     size = sum(p.numel() for p in model.net.parameters())
     say(f"{model.name}: {model.config.loss}, {size:,} parameters, {steps} steps on {model.device}")
+    if model.config.data == "fables":
+        say(fables.NOTE)
     if s.compile:
         model.forward = runtime.compiled(model.net.forward)
     if s.gif:
@@ -154,6 +173,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         chosen = torch.linspace(0, len(frames) - 1, min(len(frames), 128)).round().int().tolist()
         show.save_gif(Path(s.gif), [frames[index] for index in chosen])
     say(summary(found, scorer))
+    if s.ace_lambda and s.compare:
+        label = "the same seeds, unsteered (--compare=False skips this)"
+        plain = generate.samples(model, replace(s, ace_lambda=0), label=label)
+        say(comparison.report(model.config, [p.text for p in plain], [f.text for f in found]))
 
 
 if __name__ == "__main__":

@@ -32,14 +32,15 @@ import checkpoint
 import cli
 import config
 import data
+import fables
 import generate
 import journal
 import latents
 import optim
 import plan
-import pretrained
 import runtime
 import show
+import t5_latents
 import zoo
 from config import Config
 from corpus import Corpus
@@ -66,11 +67,13 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
         count = sum(p.numel() for p in zoo.build(c).parameters())
     other = "--preset=tiny suits a laptop" if c.preset == "paper" else "--preset=paper needs a GPU"
     say(f"preset {c.preset} ({other}): {c.loss} loss, {count:,} parameters, on {device}")
-    downloads = ["t5-small, 242 MB"] if c.flow and c.encoder == "t5" else []
+    downloads = ["t5-small, 242 MB"] if c.t5 else []
     if corpus.hub:
         size = f"{c.max_docs:,} documents" if c.max_docs else corpus.hub.download
         downloads.append(f"{corpus.hub.id}, {size} (--max_docs limits it)")
     say(f"data {c.data}; to download, unless cached: {'; '.join(downloads) or 'nothing'}")
+    if corpus.toy:
+        say(fables.NOTE)
     if corpus.hub and corpus.evaluation_only:
         say(f"note: {c.data} is only a {corpus.hub.split} split; a hub id gives the train split")
     if c.ctr_lambda:
@@ -122,12 +125,14 @@ def frozen_parts(
     c: Config, start: dict[str, Any], tokens: data.Tokens, device: torch.device
 ) -> tuple[dict[str, Any], Encoder | None]:
     """What a run keeps beside its weights, and a flow's encoder."""
-    kept = {key: value for key, value in start.items() if key in ("table", "attractor")}
+    kept = {key: value for key, value in start.items() if key in (*zoo.FROZEN, "attractor")}
     if c.attractor_weight and "attractor" not in kept:
         source = zoo.load(c.init_from, str(device), c.precision)
         kept["attractor"] = generate.direction(source, generate.Sampler(direction=c.direction))
-    if not c.flow or c.encoder == "t5":
-        return kept, pretrained.t5_encoder(device) if c.flow else None
+    if not c.flow:
+        return kept, None
+    if c.t5:
+        return kept, t5_latents.encoder(kept, device)
     if "table" not in kept:
         text = torch.tensor(tokens.train[: 2**24].astype(int))
         kept["table"] = latents.table(text, c.vocab_size, c.channels, runtime.seeded("table"))
@@ -178,7 +183,9 @@ class Run:
 
     def __init__(self, c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device):
         # Data
-        tokenizer = zoo.tokenizer_for(c)
+        if c.fit_vocab and "vocabulary" not in start:
+            start = start | {"vocabulary": zoo.fit_vocabulary(c, corpus)}
+        tokenizer = zoo.tokenizer_for(c, start.get("vocabulary"))
         self.tokens = tokens = zoo.tokens_of(corpus, tokenizer, c.max_docs)
         if start.get("tokens", tokens.digest) != tokens.digest:
             raise ValueError(f"the data in {c.data} has changed: restore it, or use --init_from")
@@ -188,13 +195,28 @@ class Run:
             name = "the validation split (the last 5%; --eval_size=0 does without)"
             self.held_out = data.Sequences(tokens.validation, *layout, name).spread(c.eval_size)
         self.kept, self.encoder = frozen_parts(c, start, tokens, device)
+        if c.t5 and self.encoder and c.channels < 512:
+            if "projection" not in self.kept:
+                sample, mask = self.rows.spread(1 + 2**15 // c.length)
+                found = t5_latents.in_passes(self.encoder, sample, mask)[mask]
+                self.kept["projection"] = t5_latents.components(found, c.channels)
+            self.encoder = t5_latents.encoder(self.kept, device)
+            if len(self.rows) * c.length * c.channels <= t5_latents.CACHE_LIMIT:
+                self.rows.recut = False
+                every = [
+                    self.rows.spread(len(self.rows)),
+                    *([self.held_out] if c.eval_size else []),
+                ]
+                key = tokenizer.name + checkpoint.digest(self.kept["projection"])
+                ids, mask = map(torch.cat, zip(*every))
+                self.encoder = t5_latents.cached(self.encoder, ids, mask, key)
 
         # Weights and optimisers
         torch.manual_seed(c.seed)
         self.net = zoo.build(c).to(device)
         ema = copy.deepcopy(self.net).eval().requires_grad_(False)
         self.optimisers = optim.optimisers(self.net, c.lr, c.muon_lr)
-        if start:
+        if "model" in start:
             zoo.restore(self.net, start["model"], c.init_from or c.out_dir)
             zoo.restore(ema, start["ema"], c.init_from or c.out_dir)
         for optimiser, state in zip(self.optimisers, start.get("optimisers", [])):

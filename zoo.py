@@ -16,13 +16,16 @@ import cli
 import data
 import pretrained
 import runtime
+import t5_latents
 import usdm
+import vocabulary
 from config import GPT2_VOCAB, Config
 from corpus import Corpus
 from model import ELF, DiT
 
 ASSETS = Path(__file__).parent / "assets"
 DEMOS = ("demo-duo", "demo-duo-ctr", "demo-flow")
+FROZEN = ("vocabulary", "table", "projection")  # made from the data once; the weights rely on them
 
 
 def build(c: Config) -> DiT | ELF:
@@ -48,8 +51,10 @@ def restore(net: DiT | ELF, weights: dict[str, Tensor], name: object) -> None:
     net.load_state_dict(weights)
 
 
-def tokenizer_for(c: Config) -> data.Tokenizer:
-    if c.flow and c.encoder == "t5":
+def tokenizer_for(c: Config, fitted: vocabulary.Vocabulary | None = None) -> data.Tokenizer:
+    if fitted:
+        return vocabulary.FittedT5(fitted) if c.t5 else vocabulary.Fitted(fitted)
+    if c.t5:
         return pretrained.T5Tokenizer()
     return data.BPE(c.vocab_size if 257 <= c.vocab_size < GPT2_VOCAB else GPT2_VOCAB)
 
@@ -61,6 +66,11 @@ def schedule_for(c: Config) -> usdm.Schedule:
 def tokens_of(corpus: Corpus, tokenizer: data.Tokenizer, max_docs: int = 0) -> data.Tokens:
     held_out_docs = corpus.hub.held_out_docs if corpus.hub else 0
     return data.prepare(corpus.documents(), corpus.key(), tokenizer, max_docs, held_out_docs)
+
+
+def fit_vocabulary(c: Config, corpus: Corpus) -> vocabulary.Vocabulary:
+    full = pretrained.T5Tokenizer() if c.t5 else data.BPE()
+    return vocabulary.fit(full, tokens_of(corpus, full, c.max_docs).train, c.vocab_size)
 
 
 @dataclass
@@ -92,6 +102,15 @@ class Model:
     def head(self, features: Tensor) -> Tensor:
         """Always in float32: bf16 would round logits to steps of 0.06 and more."""
         return self.net.head(features.float())
+
+    def embeddings(self) -> Tensor:
+        """Each token's latent in a flow, (K, C). For T5, that of the token standing alone."""
+        if "table" not in self.stored:
+            encoder = t5_latents.encoder(self.stored, self.device)
+            tokens = torch.arange(self.config.vocab_size, device=self.device)[:, None]
+            parts = [encoder(ids, ids >= 0)[:, 0] for ids in tokens.split(4096)]
+            self.stored["table"] = torch.cat(parts).cpu()
+        return self.stored["table"].float().to(self.device)
 
 
 def locate(name: str) -> Path:
@@ -141,11 +160,14 @@ def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
     place = runtime.pick_device(device)
     precision = runtime.pick_precision(precision, place)
     config, content = read(name)
+    if config.fit_vocab:
+        checkpoint.require(content, Path(name), "vocabulary")
     net = build(config)
     restore(net, content["ema"], name)
     net = net.to(place).eval().requires_grad_(False)
-    stored = {k: v for k, v in content.items() if k in ("step", "tokens", "table", "direction")}
-    return Model(name, config, net, tokenizer_for(config), precision, stored)
+    stored = {k: v for k, v in content.items() if k in ("step", "tokens", "direction", *FROZEN)}
+    tokenizer = tokenizer_for(config, content.get("vocabulary"))
+    return Model(name, config, net, tokenizer, precision, stored)
 
 
 def local_runs() -> Iterator[tuple[Path, Config, int]]:

@@ -58,6 +58,24 @@ def steer(lab: Lab) -> Iterator[Row]:
             yield {"ckpt": model.name, "run": name} | row
 
 
+@probe("flow", "controls for ACE Table 1", *bars("run", "rep_mean", "rep_median"))
+def controls(lab: Lab) -> Iterator[Row]:
+    """Is it this direction that removes repetition, or would any nudge do?"""
+    for model in lab.models:
+        d, generator = lab.direction(model), runtime.seeded(lab.s.seed, "controls")
+        runs = {
+            REAL: lab.real(model, REAL_ROWS),
+            "plain": lab.samples(model, ace_lambda=0.0),
+            "no feedback": variant(lab, model, "mag", 0)(lab.s.num_samples),
+            "ACE": lab.steered(model, d),
+            "reversed": lab.steered(model, -d),
+        }
+        for index, v in enumerate(estimators.unit(torch.randn(5, len(d), generator=generator)), 1):
+            runs[f"random {index}"] = lab.steered(model, v)
+        for name, found in runs.items():
+            yield {"ckpt": model.name, "run": name} | lab.score(model, found)
+
+
 @probe("flow", "ACE Table 2", *(Panel("alpha", y) for y in ("rep_mean", "gen_ppl", "accept")))
 def strength(lab: Lab) -> Iterator[Row]:
     """Does stronger self-conditioning raise repetition and lower Gen-PPL together?

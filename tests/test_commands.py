@@ -20,7 +20,7 @@ import train
 import zoo
 
 MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench": bench.main}
-LIBRARY = "model usdm ctr_reg curriculum flow_sc ace metrics latents optim fused corpus data"
+LIBRARY = "model usdm ctr_reg curriculum flow_sc ace metrics latents optim fused data"
 LIBRARY += " checkpoint pretrained journal runtime config cli show figures"
 
 

@@ -237,7 +237,7 @@ def test_a_flow_trains_on_t5s_latents():
     assert tokenizer.eos not in ids
     latents = pretrained.t5_encoder(torch.device("cpu"))(ids, ids >= 0)
     assert latents.shape[-1] == 512 and 0.7 < latents.std() < 1.3
-    fit("--loss=flow --encoder=t5 --vocab_size=32100 --max_steps=2 --out_dir=run")
+    fit("--loss=flow --encoder=t5 --vocab_size=32100 --channels=512 --max_steps=2 --out_dir=run")
     assert saved("run")["ema"]["head.weight"].shape == (32_100, 512)
 
 
