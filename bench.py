@@ -22,16 +22,12 @@ import torch
 from tqdm import tqdm
 
 import ace
-import baselines
-import cli
 import config
-import figures
 import flow_sc
-import fused
-import runtime
 import usdm
-import zoo
-from objective import LOSSES, Flow, Uniform, token_loss
+from config import Device, Precision
+from nanodlm import baselines, chunked_head, cli, figures, loading, runtime
+from train import LOSSES, Flow, Uniform, token_loss
 
 Row = dict[str, Any]
 Case = Callable[[], Any]
@@ -46,8 +42,8 @@ class Settings:
     length: int = 512  # tokens per sequence
     steps: int = 512  # of the ancestral run
     repeats: int = 3  # timings of each case
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
-    precision: Literal["auto", "bf16", "float32"] = "auto"  # auto is bf16 on a GPU that has it
+    device: Device = "auto"
+    precision: Precision = "auto"
     compile: bool = True  # compile the product's training step and its floor
 
     POSITIVE = ("batch_size", "length", "steps", "repeats")
@@ -62,7 +58,7 @@ class Bench:
 
     def network(self, loss: str) -> tuple[config.Config, Any]:
         c = config.resolve({"preset": self.s.preset, "loss": loss, "length": self.s.length})
-        net = zoo.build(c).to(self.device)
+        net = loading.build(c).to(self.device)
         torch.nn.init.normal_(net.head.weight, std=0.02)  # a head of zeros is not typical
         return replace(c, compile=self.s.compile), net
 
@@ -130,7 +126,7 @@ def sampling(b: Bench) -> Iterator[Row]:
         {
             "trunk": lambda: trunk(z, sigma),
             "lazy": lambda: deque(draws(generators), 0),
-            "dense": lambda: baselines.ancestral_step(b.mixed(net.head, features), z, *alphas),
+            "dense": lambda: usdm.ancestral_step(b.mixed(net.head, features), z, *alphas),
         }
     )
     floor = times["trunk"]
@@ -155,13 +151,13 @@ def training(b: Bench) -> Iterator[Row]:
     c, net = b.network("duo")
     x = torch.randint(c.vocab_size, (b.batch, c.length))
     plain = replace(c, ctr_lambda=0.02, ctr_scale=1, curriculum=False, curriculum_steps=0)
-    steps = {name: Uniform(net, replace(plain, loss=name)) for name in LOSSES}  # type: ignore
+    steps = {name: Uniform(net, replace(plain, loss=name)) for name in LOSSES}
     duo = steps["duo"]
-    clean, ids, weights, alpha, dalpha, count = duo.deal(x, x, 0, 1, 0)[0]
+    clean, ids, weights, alpha, dalpha, count = duo.micro_batches(x, x, 0, 1, 0)[0]
     args = clean, ids[..., 0], alpha[:, None], dalpha[:, None]
 
     def ours(objective: Uniform) -> None:
-        b.mixed(objective, *objective.deal(x, x, 0, 1, 0)[0]).backward()
+        b.mixed(objective, *objective.micro_batches(x, x, 0, 1, 0)[0]).backward()
 
     def dense(name: str) -> None:
         logits = b.mixed(lambda: net.head(net(ids[..., 0], -alpha.log())))
@@ -199,11 +195,11 @@ def training(b: Bench) -> Iterator[Row]:
     chunks = list(zip(*(tensor.split(duo.head_loss.rows) for tensor in flat)))
 
     def kernel(name: str, weight: float) -> Case:
-        both = fused.HeadLoss(net.head, token_loss(name, weight), b.s.compile).both
+        both = chunked_head.HeadLoss(net.head, token_loss(name, weight), b.s.compile).both
         return lambda: deque((both(*chunk) for chunk in chunks), 0)
 
     def embed(objective: Uniform) -> None:
-        _, ids, weights, *_ = objective.deal(x, x, 0, 1, 0)[0]
+        _, ids, weights, *_ = objective.micro_batches(x, x, 0, 1, 0)[0]
         net.embed(ids, weights).sum().backward()
 
     soft = Uniform(net, replace(plain, curriculum=True, curriculum_steps=1))
@@ -218,7 +214,10 @@ def training(b: Bench) -> Iterator[Row]:
 def memory(b: Bench) -> Iterator[Row]:
     """Head, loss and their gradients, without the trunk."""
     c, net = b.network("duo")
-    loss, chunked = token_loss("duo", 0.02), fused.HeadLoss(net.head, token_loss("duo", 0.02))
+    loss, chunked = (
+        token_loss("duo", 0.02),
+        chunked_head.HeadLoss(net.head, token_loss("duo", 0.02)),
+    )
 
     def dense(features: torch.Tensor, *args: torch.Tensor) -> torch.Tensor:
         return loss(net.head(features), *args).sum()
@@ -241,13 +240,15 @@ def flow(b: Bench) -> Iterator[Row]:
     x = torch.randn(rows, c.length, c.channels, device=b.device)
     tokens = torch.randint(c.vocab_size, x.shape[:2])
     objective = Flow(net, replace(c, compile=False), lambda *_: x, None)
-    roles, counts, ids, mask, *noise = dealt = objective.deal(tokens, tokens >= 0, 0, 1, 0)[0]
+    roles, counts, ids, mask, *noise = arguments = objective.micro_batches(
+        tokens, tokens >= 0, 0, 1, 0
+    )[0]
     every_row = net, net.head, x, ids, mask, flow_sc.Noise(*noise), roles
     hook, one = ace.steer(x[0, 0], 2), x.new_ones(rows)
     times = b.race(
         {
             "dense": lambda: (b.mixed(baselines.flow_loss, *every_row) / counts[0]).backward(),
-            "ours": lambda: b.mixed(objective, *dealt).backward(),
+            "ours": lambda: b.mixed(objective, *arguments).backward(),
             "pass": torch.no_grad()(lambda: b.mixed(net, x, x, one, one, one)),
             "hook": lambda: hook(x),
         }

@@ -1,9 +1,12 @@
 """Every setting of a training run. A flag overrides the preset, which overrides the defaults."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 GPT2_VOCAB = 50_257
+# Two flags of every script, with their help.
+Device = Annotated[str, "cpu, cuda, cuda:N or mps; auto prefers cuda to cpu"]
+Precision = Annotated[Literal["auto", "bf16", "float32"], "auto is bf16 on a GPU that has it"]
 
 
 @dataclass
@@ -11,7 +14,7 @@ class Config:
     """The defaults are the recipe of the CTR-Reg paper."""
 
     preset: Literal["tiny", "paper"] = "paper"  # unless given: paper with CUDA, tiny without
-    loss: Literal["duo", "nelbo", "sedd", "flow"] = "duo"  # flow is ELF; the rest uniform-state
+    loss: str = "duo"  # duo, nelbo or sedd, for uniform-state diffusion; or flow, which is ELF
 
     # The run
     out_dir: str = ""  # where ckpt.pt and log.jsonl go; else under out/, named after the flags
@@ -66,8 +69,8 @@ class Config:
     direction: str = ""  # a file with the direction to penalise; else it is estimated
 
     # Hardware
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
-    precision: Literal["auto", "bf16", "float32"] = "auto"  # auto is bf16 on a GPU that has it
+    device: Device = "auto"
+    precision: Precision = "auto"
     compile: bool | None = None  # use torch.compile; by default only on CUDA
 
     fit_vocab: bool = False  # keep the --vocab_size tokens that the data uses most
@@ -206,18 +209,18 @@ def resolve(flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> C
         c.eval_size = flags.get("eval_size", c.batch_size)
     usual = c.preset == "paper" and c.loss == "duo" and not inherited
     c.curriculum = flags.get("curriculum", usual or c.curriculum_steps > 0)
-    c.curriculum_steps = (c.curriculum_steps or c.max_steps // 2) * c.curriculum
+    c.curriculum_steps = (c.curriculum_steps or c.max_steps // 2) if c.curriculum else 0
     check(c, flags)
     return c
 
 
 def check(c: Config, flags: dict[str, Any]) -> None:
-    for name in sorted(flags.keys() & (UNIFORM_ONLY if c.flow else FLOW_ONLY)):
-        owner = "duo, nelbo or sedd" if c.flow else "flow"
+    if foreign := flags.keys() & (UNIFORM_ONLY if c.flow else FLOW_ONLY):
+        name, owner = min(foreign), "duo, nelbo or sedd" if c.flow else "flow"
         raise ValueError(f"--{name} does not apply to --loss={c.loss}: drop it, or use {owner}")
     if c.width % (2 * c.heads):
         raise ValueError(f"--width={c.width} must be an even multiple of --heads={c.heads}")
-    if not 257 <= c.vocab_size <= GPT2_VOCAB + bool(c.init_from):  # released DUO has one more
+    if not 257 <= c.vocab_size <= GPT2_VOCAB and not c.init_from:  # released DUO has one more
         raise ValueError(f"--vocab_size={c.vocab_size} must be from 257 to {GPT2_VOCAB}")
     if c.length < 3:
         raise ValueError(f"--length={c.length} leaves no room for text: use 3 or more")

@@ -24,8 +24,8 @@ from torch import Tensor
 def penalty(logits: Tensor, x: Tensor, z: Tensor) -> Tensor:
     """Eq. 8: -log x_theta[x] where z = x. A redraw that happens to land on x counts too."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    surprise = -logits.log_softmax(-1).gather(-1, x[..., None])[..., 0]
-    return torch.where(z == x, surprise, 0.0)
+    cross_entropy = -logits.log_softmax(-1).gather(-1, x[..., None])[..., 0]
+    return torch.where(z == x, cross_entropy, 0.0)
 
 
 def score_penalty(log_score: Tensor, x: Tensor, z: Tensor, alpha: Tensor) -> Tensor:

@@ -8,12 +8,10 @@ The file can be sampled, probed and fine-tuned, but not resumed. A flow's holds 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
 
-import checkpoint
-import cli
-import generate
-import zoo
+import sample
+from config import Device, Precision
+from nanodlm import checkpoint, cli, loading
 
 
 @dataclass
@@ -21,8 +19,8 @@ class Settings:
     ckpt: str = ""  # a run folder, file, demo or hub id
     out: str = ""  # the new file
     direction_samples: int = 400  # how many samples a flow's direction is estimated from
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
-    precision: Literal["auto", "bf16", "float32"] = "auto"  # auto is bf16 on a GPU that has it
+    device: Device = "auto"
+    precision: Precision = "auto"
 
     POSITIVE = ("direction_samples",)
 
@@ -31,11 +29,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     s = Settings(**cli.parse(Settings, argv, __doc__))
     if not s.ckpt or not s.out or Path(s.out).exists():
         raise ValueError("give --ckpt, and an --out that does not exist yet")
-    model = zoo.load(s.ckpt, s.device, s.precision)
+    model = loading.load(s.ckpt, s.device, s.precision)
     weights = {name: tensor.cpu().half() for name, tensor in model.net.state_dict().items()}
-    zoo.restore(model.net, weights, s.ckpt)  # the direction must be that of the rounded weights
+    loading.restore(model.net, weights, s.ckpt)  # the direction must be that of the rounded weights
     if model.config.flow:
-        model.stored["direction"] = generate.estimate(model, s.direction_samples, 16)
+        model.stored["direction"] = sample.estimate(model, s.direction_samples, 16)
     if "projection" in model.stored:
         model.embeddings()  # stored, so that no probe needs T5
     config = asdict(replace(model.config, out_dir=""))

@@ -20,7 +20,6 @@ from torch import Generator, Tensor
 
 # z, p, t, w, decoding -> x_hat, and the features that the vocabulary head reads
 Network = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-Feedback = Callable[[Tensor], Tensor]
 
 NOISE_SCALE = 2.0  # the standard deviation of z at t = 0
 TIME_MEAN, TIME_STD = -1.5, 0.8  # of logit(t), in training and on the sampler's grid
@@ -110,6 +109,19 @@ def loss(
     return flow_loss + head_loss(features[flow:], tokens[flow:], mask[flow:]), x_hat[:flow]
 
 
+class Timed(NamedTuple):
+    """A feedback hook that is also told when: `rule(x_hat, t, step)`, with t (B, 1, 1)."""
+
+    rule: Callable[[Tensor, Tensor, int], Tensor]
+
+
+Feedback = Callable[[Tensor], Tensor] | Timed  # x_hat -> p
+
+
+def fed_back(feedback: Feedback, x_hat: Tensor, t: Tensor, step: int) -> Tensor:
+    return feedback.rule(x_hat, t, step) if isinstance(feedback, Timed) else feedback(x_hat)
+
+
 class State(NamedTuple):
     """The sampler after a step."""
 
@@ -148,7 +160,7 @@ def sample(
             z, t = a * z + (1 - a) * noise(), a * t
         x_hat, _ = net(z, p, t.flatten(), scale, denoising)
         z = z + (t_next - t) * (x_hat - z) / (1 - t).clamp(min=MIN_GAP)
-        p = feedback(x_hat)  # z above always moves by the untouched x_hat
+        p = fed_back(feedback, x_hat, t, step)  # z above always moves by the untouched x_hat
         yield State(t_next.flatten(), z, x_hat, p)
 
 

@@ -67,7 +67,7 @@ def compute_to_clean(accept: float, passes: int) -> float | None:
     return passes / accept if accept else None
 
 
-def surprises(
+def text_nll(
     encoded: Sequence[Sequence[int]],
     surprise: Callable[[Tensor], Tensor],
     window: int = 1024,
@@ -75,7 +75,8 @@ def surprises(
 ) -> np.ndarray:
     """Each text's total -log p, and how many tokens that is over. -> (N, 2).
 
-    Every token but the first is scored. A long text is read in windows that share one token.
+    `surprise` gives each token's -log p, for all but the first. A long text is read in windows
+    that share one token.
     """
     pieces = [
         (index, start, min(window, len(ids) - start))
@@ -129,7 +130,7 @@ def summary(
     totals: np.ndarray | None = None,
     n: int = 4,
 ) -> dict[str, Any]:
-    """The figures that belong together. `totals` is from `surprises`; `rep` is seq-rep-n.
+    """The figures that belong together. `totals` is from `text_nll`; `rep` is seq-rep-n.
 
     Texts of under four words are `skipped` for entropy and repetition, and are never accepted.
     """
@@ -197,3 +198,6 @@ def mauve(features: Tensor, reference: Tensor, seeds: int = 5) -> tuple[float, f
     p, q = reference.numpy(), features.numpy()
     scores = [compute_mauve(p_features=p, q_features=q, seed=seed).mauve for seed in range(seeds)]
     return float(np.mean(scores)), float(np.std(scores))
+
+
+surprises = text_nll  # its name in earlier releases

@@ -18,20 +18,17 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-import cli
-import figures
-import generate
 import probes
-import runtime
-import zoo
-from lab import Lab, Settings, split_names
+import sample
+from nanodlm import cli, figures, loading, runtime
+from nanodlm.loading import Model
 from probes import PROBES, Probe
-from zoo import Model
+from probes.context import ProbeContext, Settings, split_names
 
 DEFAULTS = {"uniform": "demo-duo,demo-duo-ctr", "flow": "demo-flow", "": ""}
 
 for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ lists itself
-    importlib.import_module(f"probes.{module.name}")
+    importlib.import_module(f"{probes.__name__}.{module.name}")
 
 
 def question(probe: Probe) -> str:
@@ -55,13 +52,13 @@ def listing() -> str:
 def load_models(name: str, s: Settings, flags: dict) -> list[Model]:
     family, models = PROBES[name].family, []
     for ckpt in split_names(s.ckpt or DEFAULTS[family]) if family else []:
-        model = zoo.load(ckpt, s.device, s.precision)
+        model = loading.load(ckpt, s.device, s.precision)
         if model.config.flow != (family == "flow"):
             raise ValueError(
                 f"{name} is for the {family} family and {ckpt} is a {model.config.loss} model: "
                 f"give another --ckpt, such as {DEFAULTS[family]}"
             )
-        generate.check(model, s, flags)
+        sample.check(model, s, flags)
         if s.compile:
             model.forward = runtime.compiled(model.net.forward)
         models.append(model)
@@ -81,9 +78,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = cli.parse(Settings, argv, about(PROBES[name]) if name in PROBES else __doc__)
     if name not in PROBES:
         raise ValueError(f"no probe {name!r}: the first argument is one of {', '.join(PROBES)}")
-    generate.check_flags(flags)
+    sample.check_flags(flags)
     s, probe = Settings(**flags), PROBES[name]
-    lab = Lab(s, load_models(name, s, flags), flags)
+    lab = ProbeContext(s, load_models(name, s, flags), flags)
     folder = Path(s.out_dir)
     folder.mkdir(parents=True, exist_ok=True)
 

@@ -8,31 +8,239 @@
 Samples go to standard output and all else to standard error. Brackets below hold the defaults.
 """
 
+import functools
 import importlib
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-import cli
-import comparison
-import fables
-import generate
-import journal
+import ace
+import flow_sc
 import metrics
-import pretrained
-import runtime
-import show
-import zoo
-from cli import say
-from generate import Sample, Sampler
-from zoo import Model
+import usdm
+from config import Device, Precision
+from nanodlm import (
+    checkpoint,
+    cli,
+    comparison,
+    fables,
+    fingerprint,
+    jsonl,
+    loading,
+    pretrained,
+    renamed,
+    runtime,
+    show,
+)
+from nanodlm.cli import say
+from nanodlm.loading import Model
+from nanodlm.sampler import Sampler, check, check_flags, default_checkpoint
+from nanodlm.watcher import Watcher
 
-ELF_B = "embedded-language-flows/ELF-B-owt-torch"
+ESTIMATION_SEED = -1  # no flag can give it, so no user's samples are those that found d
+
+
+class Sample(NamedTuple):
+    text: str
+    tokens: list[int]
+    pooled: Tensor | None = None  # a flow's mean feedback, (C,)
+
+
+Observer = Callable[[int, Callable[[], Tensor]], None]  # a step, and how to get its tokens
+Draw = Callable[[Model, Sampler], list[Sample]]
+
+
+# ACE, Algorithm 1: draw plain samples, find the direction d, and subtract it from the feedback.
+
+
+def estimate(model: Model, count: int, batch_size: int, draw: Draw | None = None) -> dict:
+    """Find d. `draw` stands in for `samples`, for a caller that keeps them."""
+    plain = estimator(count, batch_size)
+    label = f"finding ACE's direction from {count} samples"
+    found = draw(model, plain) if draw else list(samples(model, plain, label=label))
+    d = ace.direction(pooled(found), ranking(found))
+    repeating = sum(metrics.seq_rep(sample.text) > 0 for sample in found)
+    return {"d": d, "samples": count, "repeating": repeating, "method": fingerprint.estimator()}
+
+
+def steering(model: Model, s: Sampler, d: Tensor | None = None) -> flow_sc.Feedback:
+    """The hook that subtracts d. Every steered sample, a probe's too, gets it from here."""
+    if not s.ace_lambda:
+        return lambda x_hat: x_hat
+    return ace.steer(direction(model, s) if d is None else d, dose(model, s))
+
+
+def flow_states(
+    model: Model, s: Sampler, indices: range, feedback: flow_sc.Feedback
+) -> Iterator[flow_sc.State]:
+    """Run the flow's sampler with that hook. Each sample's noise is its own, in any batch."""
+    c, device = model.config, model.device
+    generators = [runtime.seeded(s.seed, i, device=device) for i in indices]
+
+    def noise() -> Tensor:
+        draws = [torch.randn(c.length, c.channels, generator=g, device=device) for g in generators]
+        return (s.noise_scale or c.noise_scale) * torch.stack(draws)
+
+    times = [flow_sc.time_grid(s.total_steps(model), g, c.time_mean) for g in generators]
+    return flow_sc.sample(model, noise(), torch.stack(times), noise, s.guidance, s.churn, feedback)
+
+
+def dose(model: Model, s: Sampler) -> float:
+    return s.ace_lambda * (model.config.ace_scale if s.ace_scale is None else s.ace_scale)
+
+
+def estimator(count: int, batch_size: int) -> Sampler:
+    """Always the default settings: the paper finds that one direction serves them all."""
+    return Sampler(count, batch_size, ESTIMATION_SEED)
+
+
+def pooled(found: list[Sample]) -> Tensor:
+    if any(sample.pooled is None for sample in found):
+        raise ValueError("nothing is fed back in a single step: raise --steps")
+    return torch.stack([sample.pooled for sample in found if sample.pooled is not None])
+
+
+def ranking(found: list[Sample]) -> Tensor:
+    """seq-rep-4. Where that ties, as it does at zero, repeated pairs of tokens break the tie."""
+    words = [metrics.seq_rep(sample.text) for sample in found]
+    pairs = [metrics.repeated_share(sample.tokens, 2) for sample in found]
+    return torch.tensor(words, dtype=torch.float64) + 1e-9 * torch.tensor(pairs).double()
+
+
+def direction(model: Model, s: Sampler, draw: Draw | None = None) -> Tensor:
+    """d from --direction, from the checkpoint, or from `estimate`, once for these weights."""
+    if s.direction:
+        path = Path(s.direction).expanduser()
+        return checkpoint.load_direction(path, model.config.channels).to(model.device)
+    path = Path("out/cache") / f"direction-{model.digest}-{s.direction_samples}.pt"
+    found = model.stored.get("direction", {})
+    if not fingerprint.is_current(found, s.direction_samples) and path.exists():
+        found = checkpoint.require(checkpoint.read(path), path, "d", "samples", "repeating")
+    if not fingerprint.is_current(found, s.direction_samples):
+        found = estimate(model, s.direction_samples, s.batch_size, draw)
+        checkpoint.save(path, found)
+        say(f"saved the direction in {path}")
+    model.stored["direction"] = found
+    return found["d"].to(model.device)
+
+
+# Uniform-state diffusion: ancestral steps from pure noise, then greedy ones.
+
+
+def uniform_states(model: Model, s: Sampler, indices: range) -> Iterator[Tensor]:
+    """The tokens (B, L) at the start, and after each step."""
+    K, scores = model.config.vocab_size, model.config.scores
+    generators = [runtime.seeded(s.seed, i) for i in indices]
+    wanted = template(model, s).expand(len(indices), -1)
+    noise = torch.stack([torch.randint(K, wanted.shape[1:], generator=g) for g in generators])
+    z, given = torch.where(wanted < 0, noise, wanted).to(model.device), wanted.to(model.device) >= 0
+    yield z
+    schedule, t, greedy = loading.schedule_for(model.config), usdm.T_END, s.greedy_steps
+    if s.repair:
+        schedule, t, greedy = usdm.log_linear, s.damage, s.total_steps(model)
+        given[:, 1:-1] = False
+
+    def head(features: Tensor) -> Tensor:
+        return usdm.sharpen(model.head(features), s.temperature, s.top_p)
+
+    steps = s.total_steps(model) - greedy
+    for z in usdm.ancestral(model, head, z, K, steps, generators, schedule, scores, given):  # noqa: B020
+        yield z
+    yield from usdm.greedy_tail(
+        model, model.head, z, K, greedy, schedule, scores, given, s.keep_bonus, t
+    )
+
+
+def template(model: Model, s: Sampler) -> Tensor:
+    """The prompt's tokens, with -1 wherever the model is to write. (L,)."""
+    length, eos = model.config.length, model.tokenizer.eos
+    tokens = [eos] if s.prompt or s.repair else []
+    parts = [s.repair] if s.repair else re.split(r" ?<gap:(\d{1,6})>", s.prompt)
+    for index, part in enumerate(parts):
+        if not s.repair and "<gap" in part:
+            raise ValueError("a gap in --prompt needs its size in tokens: write it as <gap:5>")
+        tokens += [-1] * int(part) if index % 2 else model.tokenizer.encode([part])[0]
+    if len(tokens) >= length:
+        fit = f"{len(tokens) - 1} tokens and {model.name} has room for {length - 2}"
+        raise ValueError(f"the text given is {fit}: shorten it")
+    return torch.tensor(tokens + ([eos] if s.repair else [-1] * (length - len(tokens))))
+
+
+# Either family, a batch at a time.
+
+
+def to_sample(model: Model, tokens: list[int], pooled: Tensor | None = None) -> Sample:
+    """A flow's text stops at the first end of text. A uniform-state model's loses its frame."""
+    eos = model.tokenizer.eos
+    if model.config.flow:
+        inner = tokens = tokens[: tokens.index(eos)] if eos in tokens else tokens
+    else:
+        inner = tokens[1:] if tokens[0] == eos else tokens
+        inner = inner[:-1] if tokens[-1] == eos else inner
+    return Sample(model.tokenizer.decode(inner), tokens, pooled)
+
+
+def batches(s: Sampler, start: int = 0) -> Iterator[range]:
+    for first in range(start, s.num_samples, s.batch_size):
+        yield range(first, min(first + s.batch_size, s.num_samples))
+
+
+def uniform_batch(model: Model, s: Sampler, indices: range, seen: Observer) -> list[Sample]:
+    for step, z in enumerate(uniform_states(model, s, indices)):
+        seen(step, z.clone)
+    return [to_sample(model, tokens) for tokens in z.tolist()]
+
+
+def flow_batch(
+    model: Model, s: Sampler, indices: range, feedback: flow_sc.Feedback, seen: Observer
+) -> list[Sample]:
+    decode, means = functools.partial(flow_sc.decode, model, model.head, w=s.guidance), []
+    for step, state in enumerate(flow_states(model, s, indices, feedback), 1):
+        means.append(state.p.mean(1, keepdim=True))
+        seen(step, functools.partial(decode, state.x_hat))
+    feedbacks = list(ace.pool(means).cpu()) if len(means) > 1 else [None] * len(indices)
+    return [to_sample(model, *pair) for pair in zip(decode(state.z).tolist(), feedbacks)]
+
+
+def samples(
+    model: Model,
+    s: Sampler,
+    feedback: Callable[[range], flow_sc.Feedback] | None = None,
+    watch: Callable[[Tensor], None] | None = None,
+    start: int = 0,
+    label: str | None = "sampling",
+) -> Iterator[Sample]:
+    """Samples from number `start` on, as each batch finishes.
+
+    `feedback(indices)` makes a flow's hook for one batch; the default is ACE. `watch` is shown the
+    tokens after every step. The progress bar has the `label`, or with None is hidden.
+    """
+
+    def seen(step: int, tokens: Callable[[], Tensor]) -> None:
+        bar.update(min(step, 1))  # step 0 is the starting noise
+        if watch:
+            watch(tokens())
+
+    total = len(range(start, s.num_samples, s.batch_size)) * s.total_steps(model)
+    with tqdm(total=total, desc=label, unit="step", leave=False, disable=not label, delay=1) as bar:
+        for indices in batches(s, start):
+            if model.config.flow:
+                hook = feedback(indices) if feedback else steering(model, s)
+                found = flow_batch(model, s, indices, hook, seen)
+            else:
+                found = uniform_batch(model, s, indices, seen)
+            bar.clear()
+            yield from found
+
+
+# The command.
 
 
 @dataclass(frozen=True)
@@ -42,40 +250,15 @@ class Settings(Sampler):
     scorer: str = "none"  # a model for Gen-PPL, such as openai-community/gpt2
     show: bool = False  # redraw each batch's first text as it denoises, and mark repeats
     gif: str = ""  # a new .gif file that shows the first text denoising
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
-    precision: Literal["auto", "bf16", "float32"] = "auto"  # auto is bf16 on a GPU that has it
+    device: Device = "auto"
+    precision: Precision = "auto"
     compile: bool = False  # use torch.compile, which pays on long jobs
     compare: bool = True  # with --ace_lambda, end with the same seeds unsteered, and real text
 
 
-def default_checkpoint(flags: dict[str, Any]) -> str:
-    """The newest local run of the family that the flags imply, else that family's demo."""
-    flow = bool(flags.keys() & generate.FLOW_ONLY)
-    either = not flow and not flags.keys() & generate.UNIFORM_ONLY
-    for folder, config, step in zoo.local_runs():
-        if step > 0 and (either or config.flow == flow):
-            say(f"no --ckpt: using the newest local run, {folder}")
-            return str(folder)
-    if flow and runtime.pick_device(flags.get("device", "auto")).type == "cuda":
-        count = flags.get("direction_samples", Sampler.direction_samples)
-        say(
-            f"no --ckpt: using the paper's model, {ELF_B}, a download of 0.4 GB or more. ACE's "
-            f"direction costs {count} samples of 1,024 tokens, once. --ckpt=demo-flow skips both"
-        )
-        try:
-            pretrained.T5Tokenizer()
-            pretrained.download(ELF_B)
-            return ELF_B
-        except (OSError, ModuleNotFoundError) as error:
-            say(f"falling back to a demo: {error}")
-    demo = "demo-flow" if flow else "demo-duo-ctr"
-    say(f"no --ckpt and no such run under out/: using the shipped {demo}")
-    return demo
-
-
 def announce_ace(model: Model, s: Settings) -> None:
-    generate.direction(model, s)
-    scale = generate.dose(model, s) / s.ace_lambda
+    direction(model, s)
+    scale = dose(model, s) / s.ace_lambda
     say(
         f"ACE dose {s.ace_lambda * scale:.3g} = ace_lambda {s.ace_lambda:g} x ace_scale {scale:.3g}"
     )
@@ -88,37 +271,10 @@ def announce_ace(model: Model, s: Settings) -> None:
         )
 
 
-class Watcher:
-    """Follows each batch's first text: on the terminal, and for a GIF."""
-
-    def __init__(self, model: Model, s: Settings, live: bool) -> None:
-        self.model, self.steps, self.live = model, s.total_steps(model), live
-        self.greedy_after = 0 if s.repair else self.steps - s.greedy_steps
-        self.frames: list[tuple[str, show.Spans]] = []
-        self.before: list[int] = []
-        self.first = self.step = int(model.config.flow)  # a flow has no tokens before a step
-        self.drawn, self.recording = 0, True
-
-    def __call__(self, tokens: Tensor) -> None:
-        now = tokens[0].tolist()
-        spans = show.changes(self.model.tokenizer.decode, self.before or now, now)
-        kind = "greedy step" if self.step > self.greedy_after else "step"
-        changed = sum(old != new for old, new in zip(self.before, now))
-        title = f"{self.model.name}, {kind} {self.step} of {self.steps}: {changed} changed"
-        if self.recording:
-            self.frames.append((title, spans))
-        if self.live:
-            self.drawn = show.redraw(title, spans, self.drawn)
-        self.before, self.step = now, self.step + 1
-        if self.step > self.steps:
-            show.erase(self.drawn)
-            self.before, self.step, self.drawn, self.recording = [], self.first, 0, False
-
-
 def summary(found: list[Sample], scorer: pretrained.Scorer | None) -> str:
     texts, totals = [sample.text for sample in found], None
     if scorer:
-        totals = metrics.surprises(list(map(scorer.encode, texts)), scorer.surprise, scorer.window)
+        totals = metrics.text_nll(list(map(scorer.encode, texts)), scorer.surprise, scorer.window)
     row = metrics.summary(texts, [sample.tokens for sample in found], totals=totals)
     parts = [f"{row['n']} samples"]
     if row["skipped"]:
@@ -132,52 +288,64 @@ def summary(found: list[Sample], scorer: pretrained.Scorer | None) -> str:
     return "; ".join(parts)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    flags = cli.parse(Settings, argv, __doc__)
-    generate.check_flags(flags)
+def settings(flags: dict[str, Any]) -> Settings:
+    """Refuses what it can before any model is loaded."""
+    check_flags(flags)
     if "repair" in flags:
         flags.setdefault("num_samples", 1)  # greedy steps give the same text every time
     s = Settings(**flags)
     for flag, name in ("out", s.out), ("gif", s.gif):
         if name and Path(name).exists() and (Path(name).is_dir() or Path(name).stat().st_size):
             raise ValueError(f"{name} exists: delete it, or choose another --{flag}")
+    if s.gif:
+        importlib.import_module("matplotlib")
     runtime.pick_device(s.device)
-    model = zoo.load(s.ckpt or default_checkpoint(flags), s.device, s.precision)
-    generate.check(model, s, flags)
-    steps = s.total_steps(model)
-    size = sum(p.numel() for p in model.net.parameters())
-    say(f"{model.name}: {model.config.loss}, {size:,} parameters, {steps} steps on {model.device}")
-    if model.config.data == "fables":
-        say(fables.NOTE)
+    return s
+
+
+def write(model: Model, s: Settings, printing: bool) -> list[Sample]:
+    """The samples, also sent wherever the settings ask."""
     if s.compile:
         model.forward = runtime.compiled(model.net.forward)
-    if s.gif:
-        importlib.import_module("matplotlib")  # if it is missing, say so before the work
     if s.out:
-        journal.append(Path(s.out), [])  # a path that cannot be written fails now
+        jsonl.append(Path(s.out), [])  # a path that cannot be written fails now
     scorer = None if s.scorer == "none" else pretrained.Scorer(s.scorer, model.device)
-    if s.ace_lambda:
-        announce_ace(model, s)
-
     live, found = s.show and sys.stdout.isatty(), list[Sample]()
     watcher = Watcher(model, s, live)
     watch, label = watcher if live or s.gif else None, None if live else "sampling"
-    for sample in generate.samples(model, s, watch=watch, label=label):
+    for sample in samples(model, s, watch=watch, label=label):
         if s.out:
-            journal.append(Path(s.out), [{"text": sample.text, "tokens": sample.tokens}])
+            jsonl.append(Path(s.out), [{"text": sample.text, "tokens": sample.tokens}])
         text = show.coloured(show.repeats(sample.text)) if live else show.printable(sample.text)
-        print(f"{text.strip()}\n", flush=True)
+        if printing:
+            print(f"{text.strip()}\n", flush=True)
         found.append(sample)
     if s.gif:
-        frames = watcher.frames
-        chosen = torch.linspace(0, len(frames) - 1, min(len(frames), 128)).round().int().tolist()
-        show.save_gif(Path(s.gif), [frames[index] for index in chosen])
-    say(summary(found, scorer))
+        watcher.save_gif(Path(s.gif))
+    if printing or scorer:
+        say(summary(found, scorer))
     if s.ace_lambda and s.compare:
         label = "the same seeds, unsteered (--compare=False skips this)"
-        plain = generate.samples(model, replace(s, ace_lambda=0), label=label)
+        plain = samples(model, replace(s, ace_lambda=0), label=label)
         say(comparison.report(model.config, [p.text for p in plain], [f.text for f in found]))
+    return found
 
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = cli.parse(Settings, argv, __doc__)
+    s = settings(flags)
+    model = loading.load(s.ckpt or default_checkpoint(flags), s.device, s.precision)
+    check(model, s, flags)
+    size, steps = sum(p.numel() for p in model.net.parameters()), s.total_steps(model)
+    say(f"{model.name}: {model.config.loss}, {size:,} parameters, {steps} steps on {model.device}")
+    if model.config.data == "fables":
+        say(fables.NOTE)
+    if s.ace_lambda:
+        announce_ace(model, s)
+    write(model, s, printing=True)
+
+
+__getattr__ = renamed.finder("sample")
 
 if __name__ == "__main__":
     cli.run(main)

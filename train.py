@@ -11,133 +11,159 @@ The settings and presets are in config.py. Brackets below hold the defaults.
 
 import copy
 import math
-import os
-import signal
-import sys
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
-import checkpoint
-import cli
+import ace
 import config
-import data
-import fables
-import generate
-import journal
-import latents
-import optim
-import plan
-import runtime
-import show
-import t5_latents
-import zoo
+import ctr_reg
+import curriculum
+import flow_sc
+import sample
+import usdm
 from config import Config
-from corpus import Corpus
-from objective import Encoder, Flow, Uniform
+from model import ELF, DiT
+from nanodlm import (
+    checkpoint,
+    cli,
+    data,
+    loading,
+    optim,
+    renamed,
+    run_setup,
+    runtime,
+    training_data,
+)
+from nanodlm.chunked_head import HeadLoss
+from nanodlm.cli import say
+from nanodlm.corpus import Corpus
+from nanodlm.progress import Progress
+from nanodlm.runtime import RANK, WORLD
+from nanodlm.t5_latents import Encoder
+from usdm import to_device
 
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "nelbo": usdm.nelbo_loss,
+    "duo": usdm.duo_loss,
+    "sedd": usdm.sedd_loss,
+}
 
 
-def say(message: str) -> None:
-    if RANK == 0:
-        tqdm.write(message, file=sys.stderr)
+def token_loss(name: str, ctr_lambda: float) -> Callable[..., Tensor]:
+    """Eq. 9 of the CTR-Reg paper: a diffusion loss, and the penalty that keeps correct tokens."""
+    if name not in LOSSES:
+        raise ValueError(f"there is no --loss={name}: give {', '.join(LOSSES)} or flow")
+
+    def total(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
+        loss = LOSSES[name](logits, x, z, alpha, dalpha)
+        if not ctr_lambda:
+            return loss
+        if name == "sedd":
+            penalty = ctr_reg.score_penalty(logits, x, z, alpha)
+        else:
+            penalty = ctr_reg.penalty(logits, x, z)
+        return loss + ctr_lambda * penalty
+
+    return total
 
 
-def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
-    """Say what is about to happen, or refuse it, before anything is downloaded."""
-    if c.batch_size % WORLD:
-        raise ValueError(f"--batch_size={c.batch_size} must be a multiple of {WORLD} processes")
-    rows = min(c.micro_batch, c.batch_size)
-    state = 20 * c.width * (12 * c.width * c.depth + c.vocab_size)  # five float32 copies
-    activations = c.length * (32 * rows * c.width * c.depth + 32 * c.batch_size)
-    remedy = "lower --micro_batch, --length, --width or --depth"
-    runtime.require_memory(state + activations, device, "this run", remedy)
-    with torch.device("meta"):
-        count = sum(p.numel() for p in zoo.build(c).parameters())
-    other = "--preset=tiny suits a laptop" if c.preset == "paper" else "--preset=paper needs a GPU"
-    say(f"preset {c.preset} ({other}): {c.loss} loss, {count:,} parameters, on {device}")
-    downloads = ["t5-small, 242 MB"] if c.t5 else []
-    if corpus.hub:
-        size = f"{c.max_docs:,} documents" if c.max_docs else corpus.hub.download
-        downloads.append(f"{corpus.hub.id}, {size} (--max_docs limits it)")
-    say(f"data {c.data}; to download, unless cached: {'; '.join(downloads) or 'nothing'}")
-    if corpus.toy:
-        say(fables.NOTE)
-    if corpus.hub and corpus.evaluation_only:
-        say(f"note: {c.data} is only a {corpus.hub.split} split; a hub id gives the train split")
-    if c.ctr_lambda:
-        weight = c.ctr_lambda * c.ctr_scale
-        say(
-            f"CTR-Reg weight {weight:.3g} = ctr_lambda {c.ctr_lambda} x ctr_scale {c.ctr_scale:.4g}"
+# Each family has two parts. `micro_batches` draws the noise for the whole batch and then splits it,
+# so the gradient does not depend on the split. `forward` runs the network, and gives the loss.
+
+
+@renamed.method(deal="micro_batches")
+class Uniform(nn.Module):
+    def __init__(self, net: DiT | ELF, c: Config) -> None:
+        super().__init__()
+        self.net, self.config = net, c
+        self.trunk: Any = runtime.compiled(net.forward) if c.compile else net.forward
+        loss = token_loss(c.loss, c.ctr_lambda * c.ctr_scale)
+        self.head_loss = HeadLoss(net.head, loss, bool(c.compile))
+        self.loss = LOSSES[c.loss]  # if that is a module, its parameters are trained too
+
+    def micro_batches(self, x: Tensor, mask: Tensor, step: int, n: int, key: object) -> list[tuple]:
+        """Corrupt clean tokens x (B, L). Gives the arguments of `forward`, in n parts."""
+        c, device = self.config, self.net.head.weight.device
+        x, generator = to_device(x, device), runtime.seeded(key, step, device=device)
+        t = usdm.stratified_times(len(x), runtime.seeded(key, step, "t")).double()
+        if step < c.curriculum_steps:  # each position shows a weighted blend of a few ids
+            levels = curriculum.schedule(t, c.vocab_size)
+            gamma, alpha, dalpha = (to_device(v.float(), device) for v in levels)
+            ids, weights = curriculum.corrupt(x, gamma, c.vocab_size, generator)
+        else:
+            alpha, dalpha = (to_device(v.float(), device) for v in loading.schedule_for(c)(t))
+            ids = usdm.corrupt(x, alpha[:, None], c.vocab_size, generator)[..., None]
+            # After a curriculum, plain tokens keep its shapes, so that nothing is compiled again.
+            blanks = (0, curriculum.TOP_K - 1 if c.curriculum else 0)
+            ids, weights = F.pad(ids, blanks), F.pad(torch.ones_like(ids).float(), blanks)
+        batch = x, ids, weights, alpha, dalpha
+        return [(*(v[i::n].contiguous() for v in batch), x.numel()) for i in range(n)]
+
+    def forward(
+        self, x: Tensor, ids: Tensor, weights: Tensor, alpha: Tensor, dalpha: Tensor, count: int
+    ) -> Tensor:
+        """This micro-batch's part of the mean `token_loss` over the batch's `count` tokens."""
+        features, z = self.trunk(ids, -alpha.log(), weights), ids[..., 0]
+        return self.head_loss(features, x, z, alpha[:, None], dalpha[:, None]) / count
+
+
+@renamed.method(deal="micro_batches")
+class Flow(nn.Module):
+    def __init__(self, net: DiT | ELF, c: Config, encoder: Encoder, d: Tensor | None) -> None:
+        super().__init__()
+        self.net, self.config, self.encoder, self.d = net, c, encoder, d
+        self.trunk: Any = runtime.compiled(net.forward) if c.compile else net.forward
+        self.head_loss = HeadLoss(net.head, flow_sc.decoder_loss, bool(c.compile))
+
+    def micro_batches(
+        self, tokens: Tensor, mask: Tensor, step: int, n: int, key: object
+    ) -> list[tuple]:
+        """Draw each row's noise and role. Gives the arguments of `forward`, in n parts."""
+        c, device = self.config, self.net.head.weight.device
+        generator = runtime.seeded(key, step, device=device)
+        noise = flow_sc.training_noise((*tokens.shape, c.channels), generator, c.time_mean)
+        roles = flow_sc.assign_roles(len(tokens), step)
+        counts = int(mask.sum()), max(1, len(roles) - roles.count("decoder"))
+        batch = to_device(tokens, device), to_device(mask, device), *noise
+        return [(roles[i::n], counts, *(v[i::n] for v in batch)) for i in range(n)]
+
+    def forward(
+        self, roles: list[str], counts: tuple[int, int], tokens: Tensor, mask: Tensor, *noise: Any
+    ) -> Tensor:
+        """This micro-batch's part of the loss. `counts` are the batch's tokens and flow rows."""
+        c, x = self.config, self.encoder(tokens, mask)
+        drawn = flow_sc.Noise(*(v.contiguous() for v in noise))
+        scales = c.noise_scale, c.decoder_noise
+        total, x_hat = flow_sc.loss(
+            self.trunk, self.head_loss, x, tokens, mask, drawn, roles, *scales
         )
+        loss = total / counts[0]
+        if self.d is not None:  # Eq. 18 of the ACE paper
+            loss = loss + c.attractor_weight * ace.penalty(x_hat, self.d).sum() / counts[1]
+        return loss
 
 
-@contextmanager
-def claimed(c: Config) -> Iterator[None]:
-    """Keep other runs out of this run's folder, and this run out of theirs."""
-    path = Path(c.out_dir) / "ckpt.pt"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path.with_name(".lock"), timeout=0).acquire()
-    except filelock.Timeout:
-        raise ValueError(f"a run is training in {c.out_dir}: choose another --out_dir") from None
-    with lock:
-        if not c.resume and path.exists():
-            earlier = zoo.read(str(path))[1]
-            if earlier["step"] > 0 or "optimisers" not in earlier:
-                raise ValueError(f"{path} exists: add --resume, or choose another --out_dir")
-        yield
+def train(c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device) -> None:
+    run, first = Run(c, start, corpus, device), start.get("step", 0)
+    start.clear()  # frees the checkpoint's copy of the weights
+    say(f"{len(run.tokens.train):,} tokens; step {first:,} of {c.max_steps:,}; in {c.out_dir}")
+    wrapped = runtime.across_processes(run.objective, device)
+    progress = Progress(c, run.save, lambda: validate(run.ema, run.net, run.encoder, run.held_out))
 
-
-@contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Signals to stop join this list, so the step can be saved. A second Ctrl-C quits."""
-    requests: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup sets
-        numbers.append(signal.SIGHUP)
-
-    def note(number: int, _: object) -> None:
-        if requests and number == signal.SIGINT and WORLD == 1:  # torchrun sends every one twice
-            raise KeyboardInterrupt
-        requests.append(number)
-
-    before = [signal.signal(number, note) for number in numbers]
-    try:
-        yield requests
-    finally:
-        for number, handler in zip(numbers, before):
-            signal.signal(number, handler)
-
-
-def frozen_parts(
-    c: Config, start: dict[str, Any], tokens: data.Tokens, device: torch.device
-) -> tuple[dict[str, Any], Encoder | None]:
-    """What a run keeps beside its weights, and a flow's encoder."""
-    kept = {key: value for key, value in start.items() if key in (*zoo.FROZEN, "attractor")}
-    if c.attractor_weight and "attractor" not in kept:
-        source = zoo.load(c.init_from, str(device), c.precision)
-        kept["attractor"] = generate.direction(source, generate.Sampler(direction=c.direction))
-    if not c.flow:
-        return kept, None
-    if c.t5:
-        return kept, t5_latents.encoder(kept, device)
-    if "table" not in kept:
-        text = torch.tensor(tokens.train[: 2**24].astype(int))
-        kept["table"] = latents.table(text, c.vocab_size, c.channels, runtime.seeded("table"))
-    table = kept["table"].float().to(device)
-    return kept, lambda ids, mask: latents.encode(table, ids)
+    for step in progress.steps(first):  # between steps, it logs, validates, saves and heeds Ctrl-C
+        batch = run.rows.batch(step, c.batch_size, c.seed)
+        loss = accumulate(c, run.objective, wrapped, batch, step)
+        grad_norm = nn.utils.clip_grad_norm_(run.objective.parameters(), c.clip)
+        optim.step(run.optimisers, lr_scale=min(1, (step + 1) / max(c.warmup_steps, 1)))
+        optim.update_average(run.ema.net, run.net, step + 1, c.ema_decay)
+        progress.record(loss, grad_norm)
 
 
 def accumulate(
@@ -145,7 +171,7 @@ def accumulate(
 ) -> Tensor:
     """Leave the whole batch's gradient in the network, and return this process's share of loss."""
     count = WORLD * math.ceil(c.batch_size / WORLD / c.micro_batch)
-    mine = objective.deal(*batch, step, count, c.seed)[RANK::WORLD]
+    mine = objective.micro_batches(*batch, step, count, c.seed)[RANK::WORLD]
     torch.manual_seed(runtime.seeded(c.seed, step, RANK).initial_seed())  # for dropout
     device, parts = objective.net.head.weight.device, []
     precision = runtime.pick_precision(c.precision, device)
@@ -160,178 +186,89 @@ def accumulate(
 
 @torch.no_grad()
 def validate(
-    model: zoo.Model, net: Any, encoder: Encoder | None, batch: tuple[Tensor, Tensor]
+    model: loading.Model, net: Any, encoder: Encoder | None, batch: tuple[Tensor, Tensor]
 ) -> dict[str, Any]:
     """The plain loss, under the same noise every time, for the averaged and the raw weights."""
     c = replace(model.config, ctr_lambda=0, curriculum=False, curriculum_steps=0, compile=False)
-    row: dict[str, Any] = {}
-    for name, weights in ("val_loss", model.net), ("val_loss_raw", net.eval()):
+    count = math.ceil(len(batch[0]) / c.micro_batch)
+
+    def mean_loss(weights: DiT | ELF, loss: Callable[..., Tensor] | None = None) -> float:
         objective = Flow(weights, c, encoder, None) if encoder else Uniform(weights, c)
-        parts = objective.deal(*batch, 0, math.ceil(len(batch[0]) / c.micro_batch), "validation")
+        objective.head_loss = HeadLoss(weights.head, loss) if loss else objective.head_loss
+        parts = objective.micro_batches(*batch, 0, count, "validation")
         with runtime.autocast(model.device, model.precision):
-            row[name] = float(sum(objective(*part) for part in parts))
+            return float(sum(objective(*part) for part in parts))
+
+    row = {"val_loss": mean_loss(model.net), "val_loss_raw": mean_loss(net.eval())}
     net.train()
-    if not c.flow:
-        row["nelbo_ppl"] = math.exp(min(row["val_loss"], 700))
+    if not c.flow:  # from the NELBO itself, as an added loss need not bound the likelihood
+        row["nelbo_ppl"] = math.exp(min(mean_loss(model.net, loading.nelbo_for(c)), 700))
     quick = c.preset == "tiny" or model.device.type == "cuda"
-    sampler = generate.Sampler(num_samples=1, steps=64 if quick else 4)
-    return row | {"sample": next(generate.samples(model, sampler, label=None)).text}
+    sampler = sample.Sampler(num_samples=1, steps=64 if quick else 4)
+    return row | {"sample": next(sample.samples(model, sampler, label=None)).text}
+
+
+def frozen_parts(
+    c: Config, start: dict[str, Any], tokens: data.Tokens, device: torch.device
+) -> tuple[dict[str, Any], Encoder | None]:
+    """What a run keeps beside its weights, and a flow's encoder."""
+    kept = {key: value for key, value in start.items() if key in (*loading.FROZEN, "attractor")}
+    if c.attractor_weight and "attractor" not in kept:
+        source = loading.load(c.init_from, str(device), c.precision)
+        kept["attractor"] = sample.direction(source, sample.Sampler(direction=c.direction))
+    return kept, training_data.encoder(c, kept, tokens, device) if c.flow else None
 
 
 class Run:
-    """What training works on: the data, the weights and their optimisers, new or from `start`."""
+    """What the loop works on: data, weights, loss and optimisers, new or from a checkpoint."""
 
     def __init__(self, c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device):
-        # Data
-        if c.fit_vocab and "vocabulary" not in start:
-            start = start | {"vocabulary": zoo.fit_vocabulary(c, corpus)}
-        tokenizer = zoo.tokenizer_for(c, start.get("vocabulary"))
-        self.tokens = tokens = zoo.tokens_of(corpus, tokenizer, c.max_docs)
-        if start.get("tokens", tokens.digest) != tokens.digest:
-            raise ValueError(f"the data in {c.data} has changed: restore it, or use --init_from")
-        layout = c.length, tokenizer.eos, not c.flow
-        self.rows = data.Sequences(tokens.train, *layout, "the training split")
-        if c.eval_size:
-            name = "the validation split (the last 5%; --eval_size=0 does without)"
-            self.held_out = data.Sequences(tokens.validation, *layout, name).spread(c.eval_size)
-        self.kept, self.encoder = frozen_parts(c, start, tokens, device)
-        if c.t5 and self.encoder and c.channels < 512:
-            if "projection" not in self.kept:
-                sample, mask = self.rows.spread(1 + 2**15 // c.length)
-                found = t5_latents.in_passes(self.encoder, sample, mask)[mask]
-                self.kept["projection"] = t5_latents.components(found, c.channels)
-            self.encoder = t5_latents.encoder(self.kept, device)
-            if len(self.rows) * c.length * c.channels <= t5_latents.CACHE_LIMIT:
-                self.rows.recut = False
-                every = [
-                    self.rows.spread(len(self.rows)),
-                    *([self.held_out] if c.eval_size else []),
-                ]
-                key = tokenizer.name + checkpoint.digest(self.kept["projection"])
-                ids, mask = map(torch.cat, zip(*every))
-                self.encoder = t5_latents.cached(self.encoder, ids, mask, key)
+        self.config, self.tokens = c, training_data.tokenise(c, start, corpus)
+        self.rows = training_data.training_rows(c, self.tokens)
+        self.held_out = training_data.validation_rows(c, self.tokens)
+        self.kept, self.encoder = frozen_parts(c, start, self.tokens, device)
 
-        # Weights and optimisers
         torch.manual_seed(c.seed)
-        self.net = zoo.build(c).to(device)
-        ema = copy.deepcopy(self.net).eval().requires_grad_(False)
-        self.optimisers = optim.optimisers(self.net, c.lr, c.muon_lr)
-        if "model" in start:
-            zoo.restore(self.net, start["model"], c.init_from or c.out_dir)
-            zoo.restore(ema, start["ema"], c.init_from or c.out_dir)
-        for optimiser, state in zip(self.optimisers, start.get("optimisers", [])):
-            optimiser.load_state_dict(copy.deepcopy(state))
+        self.net = loading.build(c).to(device)
+        average = copy.deepcopy(self.net).eval().requires_grad_(False)
+        tokenizer = loading.tokenizer_for(c, self.kept.get("vocabulary"))
         precision = runtime.pick_precision(c.precision, device)
-        self.config, self.ema = c, zoo.Model(c.out_dir, c, ema, tokenizer, precision)
+        self.ema = loading.Model(c.out_dir, c, average, tokenizer, precision)
 
-        # Loss
         c = replace(c, compile=device.type == "cuda" if c.compile is None else c.compile)
         d = self.kept["attractor"].to(device) if "attractor" in self.kept else None
         self.objective = (
             Flow(self.net, c, self.encoder, d) if self.encoder else Uniform(self.net, c)
         )
+        self.learnt_loss = self.objective._modules.get("loss") or nn.Module()
+        self.optimisers = optim.optimisers(self.net, c.lr, c.muon_lr, self.learnt_loss.to(device))
+
+        if "model" in start:
+            loading.restore(self.net, start["model"], c.init_from or c.out_dir)
+            loading.restore(average, start["ema"], c.init_from or c.out_dir)
+        self.learnt_loss.load_state_dict(start.get("loss", self.learnt_loss.state_dict()))
+        for optimiser, state in zip(self.optimisers, start.get("optimisers", [])):
+            optimiser.load_state_dict(copy.deepcopy(state))
 
     def save(self, step: int) -> None:
         state = {"config": asdict(self.config), "step": step, "tokens": self.tokens.digest}
         state |= {"model": self.net.state_dict(), "ema": self.ema.net.state_dict(), **self.kept}
         state |= {"optimisers": [optimiser.state_dict() for optimiser in self.optimisers]}
+        state |= {"loss": self.learnt_loss.state_dict()}
         checkpoint.save(Path(self.config.out_dir) / "ckpt.pt", state)
 
 
-def train(c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device) -> None:
-    run, step = Run(c, start, corpus, device), start.get("step", 0)
-    start.clear()  # frees the checkpoint's copy of the weights
-    wrapped: nn.Module = run.objective
-    if WORLD > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        wrapped = DistributedDataParallel(run.objective)
-    log = Path(c.out_dir) / "log.jsonl"
-    if RANK == 0:
-        journal.keep(log, step)  # steps after the checkpoint are about to be taken again
-        if not c.resume:
-            run.save(step)
-    size = len(run.tokens.train)
-    say(f"{size:,} training tokens; step {step:,} of {c.max_steps:,}; in {c.out_dir}")
-
-    pending, stop, began = [], 0, time.perf_counter()
-    bar = tqdm(initial=step, total=c.max_steps, unit="step", disable=RANK > 0, mininterval=1)
-    with stop_requests() as requests, bar:
-        while step < c.max_steps and not stop:
-            batch = run.rows.batch(step, c.batch_size, c.seed)
-            loss = accumulate(c, run.objective, wrapped, batch, step)
-            norm = nn.utils.clip_grad_norm_(run.net.parameters(), c.clip)
-            step += 1
-            optim.update(run.optimisers, warmth=min(1, step / max(c.warmup_steps, 1)))
-            optim.update_average(run.ema.net, run.net, step, c.ema_decay)
-            pending.append(torch.stack([loss, norm / WORLD]))
-
-            # Reading a number back makes the host wait for a GPU, so that is done rarely.
-            saving = step % c.save_every == 0 or step == c.max_steps
-            validating = c.eval_size and (step % c.eval_every == 0 or step == c.max_steps)
-            if not (saving or validating or step % 10 == 0 or device.type == "cpu"):
-                continue
-            records, stop = read_back(pending, step, requests)
-            speed = len(records) * c.batch_size * c.length / (time.perf_counter() - began)
-            bar.set_postfix_str(f"loss {records[-1]['loss']:.3f}, {speed:,.0f} tokens/s", False)
-            bar.update(len(records))
-            if RANK == 0:
-                if validating:
-                    records[-1] |= validate(run.ema, run.net, run.encoder, run.held_out)
-                journal.append(log, records)
-                if saving or stop:
-                    run.save(step)
-                if validating:  # last, because writing to a closed terminal fails
-                    say(report(records[-1]))
-            pending, began = [], time.perf_counter()
-
-    if WORLD > 1:
-        dist.barrier()
-        dist.destroy_process_group()
-    if stop:
-        say(f"saved step {step}; to go on: python train.py --resume --out_dir={c.out_dir}")
-        sys.exit(128 + stop)
-    say(f"done; to sample: python sample.py --ckpt={c.out_dir}")
-
-
-def read_back(pending: list[Tensor], step: int, requests: list[int]) -> tuple[list[dict], int]:
-    """The log's rows up to `step`, and the signal to stop, on which all processes then agree."""
-    values = torch.stack([*pending, pending[0].new_full((2,), max(requests, default=0))])
-    if WORLD > 1:
-        dist.all_reduce(values[:-1])
-        dist.all_reduce(values[-1], dist.ReduceOp.MAX)
-    *pairs, (stop, _) = values.tolist()
-    records = []
-    for number, (loss, norm) in enumerate(pairs, step - len(pairs) + 1):
-        if not math.isfinite(loss + norm):
-            raise ValueError(
-                f"the loss or its gradient is not finite at step {number}; the last checkpoint "
-                "is intact: start from it with --init_from and a lower --lr"
-            )
-        records.append({"step": number, "loss": loss, "grad_norm": norm})
-    return records, int(stop)
-
-
-def report(row: dict[str, Any]) -> str:
-    figures = ", ".join(f"{k} {row[k]:.4g}" for k in ("val_loss", "nelbo_ppl") if k in row)
-    return (
-        f"step {row['step']}: {figures}\n  {show.printable(' '.join(row['sample'].split())[:300])}"
-    )
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    c, start = plan.settle(cli.parse(Config, argv, __doc__, config.preset_values))
-    device = runtime.pick_device(c.device)
-    if WORLD > 1 and device.type == "cuda":
-        device = runtime.pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
-    if runtime.pick_precision(c.precision, device) == "bf16" and device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32, for Muon
-    corpus = Corpus(c.data, c.text_column)
-    announce(c, corpus, device)
-    with ExitStack() as stack:
-        if RANK == 0:
-            stack.enter_context(claimed(c))
+    c, start = run_setup.from_flags(cli.parse(Config, argv, __doc__, config.preset_values))
+    if not c.flow:
+        token_loss(c.loss, 0)  # an unknown loss is refused before any work
+    device, corpus = runtime.training_device(c.device, c.precision), Corpus(c.data, c.text_column)
+    run_setup.announce(c, corpus, device)
+    with run_setup.locked_folder(c):
         train(c, start, corpus, device)
 
+
+__getattr__ = renamed.finder("train")
 
 if __name__ == "__main__":
     cli.run(main)

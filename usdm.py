@@ -69,7 +69,7 @@ def odds(alpha: Tensor, K: int) -> Tensor:
     return (1 - alpha) / (K * alpha + (1 - alpha))
 
 
-def widened(logits: Tensor, *scalars: Tensor | float) -> list[Tensor]:
+def at_least_float32(logits: Tensor, *scalars: Tensor | float) -> list[Tensor]:
     """The logits in float32 or better, then each scalar as a tensor of the same type."""
     dtype = torch.promote_types(logits.dtype, torch.float32)
     return [torch.as_tensor(v, dtype=dtype, device=logits.device) for v in (logits, *scalars)]
@@ -80,7 +80,7 @@ def nelbo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tens
 
     h is the paper's barred x_theta and b its barred x. Its index i is the displayed token z.
     """
-    logits, alpha, dalpha = widened(logits, alpha, dalpha)
+    logits, alpha, dalpha = at_least_float32(logits, alpha, dalpha)
     K = logits.shape[-1]
     h = noised(logits.log_softmax(-1).exp(), alpha)
     b = noised(one_hot(x, K), alpha)
@@ -92,7 +92,7 @@ def nelbo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tens
 
 def duo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
     """DUO's form, Eq. 12: the same value as Eq. 6, with the sum over x's one-hot done by hand."""
-    logits, alpha, dalpha = widened(logits, alpha, dalpha)
+    logits, alpha, dalpha = at_least_float32(logits, alpha, dalpha)
     K = logits.shape[-1]
     h = noised(logits.log_softmax(-1).exp(), alpha)
     h_z, h_x, rho = pick(h, z), pick(h, x), odds(alpha, K)
@@ -104,7 +104,7 @@ def duo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor
 
 def sedd_loss(log_score: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
     """Score entropy, Eq. 13: Eq. 6 with h / h[z] set free. The entry at z is ignored."""
-    log_score, alpha, dalpha = widened(log_score, alpha, dalpha)
+    log_score, alpha, dalpha = at_least_float32(log_score, alpha, dalpha)
     K = log_score.shape[-1]
     rho, clean = odds(alpha, K), z == x
     # The true score is rho everywhere at a clean position. Elsewhere it is 1, but 1 / rho at x.
@@ -122,7 +122,7 @@ def reverse_step(ratio: Tensor, z: Tensor, k: Tensor) -> Tensor:
 
 def posterior(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
     """Eq. 4, as a product: the law of the token at the earlier time s, given z at t. (..., K)."""
-    logits, alpha_s, alpha_t = widened(logits, alpha_s, alpha_t)
+    logits, alpha_s, alpha_t = at_least_float32(logits, alpha_s, alpha_t)
     p = logits.softmax(-1)
     ratio = noised(p, alpha_s) / pick(noised(p, alpha_t), z)[..., None]
     return reverse_step(ratio, z, alpha_t / alpha_s)
@@ -130,7 +130,7 @@ def posterior(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Te
 
 def score_posterior(log_score: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
     """SEDD's analytic step: Eq. 4 from scores. Rows sum to 1, but entries can be negative."""
-    log_score, alpha_s, alpha_t = widened(log_score, alpha_s, alpha_t)
+    log_score, alpha_s, alpha_t = at_least_float32(log_score, alpha_s, alpha_t)
     score = log_score.masked_fill(one_hot(z, log_score.shape[-1]), 0).exp()
     k = alpha_t / alpha_s
     mean = score.mean(-1, keepdim=True)
@@ -148,17 +148,25 @@ def sharpen(logits: Tensor, temperature: float = 1.0, top_p: float = 1.0) -> Ten
     return logits
 
 
-def exact(values: Tensor) -> Tensor:
+def as_float64(values: Tensor) -> Tensor:
     """In float64, which Apple's MPS lacks. A float32 draw starves the tail of a vocabulary."""
     return (values.cpu() if values.is_mps else values).double()
 
 
 def draw(weights: Tensor, u: Tensor) -> Tensor:
     """The token at quantile u in [0, 1). Negative weights count as 0. (..., K), (...) -> (...)."""
-    cdf = exact(weights).clamp(min=0).cumsum(-1)
+    cdf = as_float64(weights).clamp(min=0).cumsum(-1)
     total = cdf[..., -1:]
-    level = torch.minimum(exact(u)[..., None] * total, total.nextafter(torch.zeros_like(total)))
+    level = torch.minimum(
+        as_float64(u)[..., None] * total, total.nextafter(torch.zeros_like(total))
+    )
     return torch.searchsorted(cdf, level, right=True)[..., 0]
+
+
+def ancestral_step(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
+    """The plain step from t to s, as DUO takes it: Eq. 4 at every position, then a draw."""
+    law = posterior(as_float64(logits), z, alpha_s, alpha_t)
+    return (law / -torch.rand_like(law).log()).argmax(-1)  # the winner of K exponential clocks
 
 
 def lazy_step(
@@ -171,7 +179,7 @@ def lazy_step(
     K: int,
     scores: bool = False,
 ) -> Tensor:
-    """`draw(posterior(...))` in law, but it computes logits only where a token could move.
+    """The same step in law, sped up: it computes logits only where a token could move.
 
     Whatever the network says, Eq. 4 leaves a token alone with probability 1 - reach or more. So a
     position whose uniform u is above `reach` stays, and the others draw from what is left of the
@@ -183,13 +191,15 @@ def lazy_step(
     features, old, u = features.flatten(0, -2), z.flatten(), u.flatten()
     new = old.clone()
     for rows in buckets((u < reach).nonzero()[:, 0], chunk_rows(K, z)):
-        quantile, rows = u[rows] / reach, beside(rows, z)
-        logits = exact(head(features[rows]))
-        shown = beside(old[rows], logits)
-        weights = law(logits, shown, beside(alpha_s, logits), beside(alpha_t, logits))
+        quantile, rows = u[rows] / reach, to_device(rows, z.device)
+        logits = as_float64(head(features[rows]))
+        shown = to_device(old[rows], logits.device)
+        weights = law(
+            logits, shown, to_device(alpha_s, logits.device), to_device(alpha_t, logits.device)
+        )
         # The positions left out have already spent 1 - reach of the chance to stay.
         weights.scatter_add_(-1, shown[:, None], torch.full_like(weights[:, :1], reach - 1))
-        new[rows] = draw(weights, beside(quantile, logits)).to(z.device)
+        new[rows] = draw(weights, to_device(quantile, logits.device)).to(z.device)
     return new.view_as(z)
 
 
@@ -202,9 +212,11 @@ def buckets(rows: Tensor, size: int) -> Iterator[Tensor]:
         )
 
 
-def beside(values: Tensor, other: Tensor) -> Tensor:
-    """On the other's device, without waiting for the work that a GPU has queued."""
-    return values.to(other.device, non_blocking=other.is_cuda)
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the work that a GPU has queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def chunk_rows(K: int, like: Tensor) -> int:
@@ -274,3 +286,11 @@ def greedy_tail(
             z = z.index_copy(0, moving, new)
             moving = moving[(new != old).any(-1)]
         yield z
+
+
+# Names from earlier releases.
+widened, exact = at_least_float32, as_float64
+
+
+def beside(values: Tensor, other: Tensor) -> Tensor:
+    return to_device(values, other.device)

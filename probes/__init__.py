@@ -1,4 +1,4 @@
-"""The experiments. Each is a function from a `Lab` to rows; none parses, prints or writes."""
+"""The experiments. Each turns a `ProbeContext` into rows; none parses, prints or writes."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

@@ -109,7 +109,7 @@ def search(
     for index in range(rounds):
         theta = best + 0.35 * 0.93**index * torch.randn(len(basis), generator=generator)
         repetition, gen_ppl = evaluate(unit(theta @ basis), index + 1)
-        cost = repetition + constrained * 5 * max(0, gen_ppl - 1.1 * allowed)
+        cost = repetition + 5 * max(0, gen_ppl - 1.1 * allowed) if constrained else repetition
         if cost < lowest:
             best, lowest = theta, cost
     return unit(best @ basis)

@@ -10,25 +10,27 @@ from torch import Tensor
 
 import ace
 import flow_sc
-import generate
 import metrics
-import runtime
+import sample
 from flow_sc import State
-from lab import Lab
+from nanodlm import runtime
+from nanodlm.loading import Model
 from probes import REAL, Panel, Row, estimators, probe
-from zoo import Model
+from probes.context import ProbeContext
 
 
-def trajectories(lab: Lab, model: Model, ace_lambda: float = 0) -> Iterator[Iterator[State]]:
+def trajectories(
+    lab: ProbeContext, model: Model, ace_lambda: float = 0
+) -> Iterator[Iterator[State]]:
     """Each batch's run."""
     s = replace(lab.s, ace_lambda=ace_lambda)
-    for indices in lab.progress(list(generate.batches(s)), "trajectories"):
-        yield generate.flow_states(model, s, indices, generate.steering(model, s))
+    for indices in lab.progress(list(sample.batches(s)), "trajectories"):
+        yield sample.flow_states(model, s, indices, sample.steering(model, s))
 
 
 def decoded(model: Model, x_hat: Tensor, w: float) -> list[str]:
     tokens = flow_sc.decode(model, model.head, x_hat, w).tolist()
-    return [generate.to_sample(model, row).text for row in tokens]
+    return [sample.to_sample(model, row).text for row in tokens]
 
 
 @probe(
@@ -36,7 +38,7 @@ def decoded(model: Model, x_hat: Tensor, w: float) -> list[str]:
     "ACE Figure 3; Table 17",
     *(Panel("fraction", y, ("ckpt", "ace_lambda")) for y in ("along_d", "rep_mean")),
 )
-def drift(lab: Lab) -> Iterator[Row]:
+def drift(lab: ProbeContext) -> Iterator[Row]:
     """Over a run, how far does the estimate move along d, and when does its text repeat?"""
     for model in lab.models:
         d, total = lab.direction(model), lab.s.total_steps(model)
@@ -56,7 +58,9 @@ def drift(lab: Lab) -> Iterator[Row]:
                 yield row | {"text": texts[stop][0]}
 
 
-def capture(lab: Lab, model: Model, steps: list[int]) -> tuple[dict[int, list[State]], Tensor]:
+def capture(
+    lab: ProbeContext, model: Model, steps: list[int]
+) -> tuple[dict[int, list[State]], Tensor]:
     """Each batch's state after these steps, and the pooled estimates (steps, N, C) throughout."""
     if lab.s.total_steps(model) < 4:
         raise ValueError("so short a run has no early and late part: use --steps of 4 or more")
@@ -87,7 +91,7 @@ def loop_jacobian(model: Model, states: list[State], w: float) -> Callable[[Tens
     return estimators.jacobian(g, float(torch.cat([s.p.mean(1) for s in states]).std()))
 
 
-def leading_mode(lab: Lab, model: Model) -> Tensor:
+def leading_mode(lab: ProbeContext, model: Model) -> Tensor:
     """v1 where the basin has formed, 85% of the way."""
     step = max(1, int(0.85 * lab.s.total_steps(model)))
     apply = loop_jacobian(model, capture(lab, model, [step])[0][step], lab.s.guidance)
@@ -103,7 +107,7 @@ def cosine(a: Tensor, b: Tensor) -> float:
     "ACE Figure 2; Table 10; Appendix A.4",
     *(Panel("fraction", y) for y in ("gap", "cos_v1_d", "amplification", "residual")),
 )
-def spectrum(lab: Lab) -> Iterator[Row]:
+def spectrum(lab: ProbeContext) -> Iterator[Row]:
     """Does one mode of the feedback loop dominate, and is it d?
 
     --sweep sets the fraction of the run at which the loop is frozen.
@@ -143,7 +147,7 @@ def spectrum(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "ACE Tables 8, 12; Appendix B", Panel("estimate", "cos_to_d"))
-def anatomy(lab: Lab) -> Iterator[Row]:
+def anatomy(lab: ProbeContext) -> Iterator[Row]:
     """Is d the same however it is estimated, and what does it encode?"""
     for model in lab.models:
         pooled, ranks = lab.unsteered(model)
@@ -153,7 +157,7 @@ def anatomy(lab: Lab) -> Iterator[Row]:
             found[f"{n} samples"] = ace.direction(pooled[:n], ranks[:n])
 
         _, fresh = capture(lab, model, [])
-        fresh_ranks, half = generate.ranking(lab.samples(model, ace_lambda=0.0)), len(fresh) // 2
+        fresh_ranks, half = sample.ranking(lab.samples(model, ace_lambda=0.0)), len(fresh) // 2
         windows = {"all": fresh[:-1], "first half": fresh[:half], "second half": fresh[half:]}
         for name, window in windows.items():
             found[f"new seeds, {name}"] = ace.direction(window.mean(0), fresh_ranks)
@@ -163,8 +167,8 @@ def anatomy(lab: Lab) -> Iterator[Row]:
             {"steps": lab.s.total_steps(model) // 2},
             {"noise_scale": 0.75 * model.config.noise_scale},
         ]
-        mixed = [sample for knob in knobs for sample in lab.samples(model, ace_lambda=0.0, **knob)]
-        found["six samplers"] = ace.direction(generate.pooled(mixed), generate.ranking(mixed))
+        mixed = [item for knob in knobs for item in lab.samples(model, ace_lambda=0.0, **knob)]
+        found["six samplers"] = ace.direction(sample.pooled(mixed), sample.ranking(mixed))
         for name, v in (found | estimators.placebos(pooled, ranks, generator)).items():
             yield {"ckpt": model.name, "estimate": name, "cos_to_d": cosine(v, d)}
 
@@ -180,11 +184,11 @@ def anatomy(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "ACE Table 16; Appendix F.1", Panel("rep_range", "median_gen_ppl"))
-def reward(lab: Lab) -> Iterator[Row]:
+def reward(lab: ProbeContext) -> Iterator[Row]:
     """Does Gen-PPL reward the samples that repeat most?"""
     for model in lab.models:
         texts = [s.text for s in lab.samples(model) if len(s.text.split()) >= 4]
-        nll, count = lab.surprises(texts).T
+        nll, count = lab.text_nll(texts).T
         gen_ppl, repetition = np.exp(nll / count), np.array(list(map(metrics.seq_rep, texts)))
         for low, high in pairwise([0, 0.005, 0.02, 0.05, 0.1, 0.2, 1]):
             inside = gen_ppl[(low <= repetition) & (repetition < high)]
@@ -196,11 +200,11 @@ def reward(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "ACE Table 13", Panel("ckpt", "non_words", ()), Panel("ckpt", "with_non_words", ()))
-def nonwords(lab: Lab) -> Iterator[Row]:
+def nonwords(lab: ProbeContext) -> Iterator[Row]:
     """How often does the decoder spell a word that does not exist?"""
     sets = {model.name: lab.samples(model) for model in lab.models}
     for name, found in (sets | {REAL: lab.real(lab.models[0])}).items():
-        texts = [sample.text for sample in found]
+        texts = [item.text for item in found]
         shares = [metrics.non_words([text])[0] or 0 for text in texts]
         link = metrics.correlation(shares, list(map(metrics.seq_rep, texts)))
         yield (

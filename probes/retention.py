@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 import metrics
-import runtime
 import usdm
-import zoo
-from lab import Lab
-from objective import LOSSES
+from nanodlm import loading, runtime
+from nanodlm.loading import Model
 from probes import Panel, Row, probe
-from zoo import Model
+from probes.context import ProbeContext
 
 GROUPS = ("corrupted, wrong", "corrupted, right", "clean, wrong", "clean, right")
 
@@ -53,7 +51,7 @@ def accuracies(x: Tensor, z: Tensor, guessed: Tensor) -> Row:
     "CTR-Reg Figure 1; Tables 1, 7, 9, 12-16, 18, 20, 21",
     *(Panel("rate", y, ("ckpt", "corpus")) for y in ("clean_acc", "corrupted_acc", "copy_rate")),
 )
-def corruption(lab: Lab) -> Iterator[Row]:
+def corruption(lab: ProbeContext) -> Iterator[Row]:
     """In a partly damaged text, are good tokens kept and bad ones mended?
 
     --sweep sets the share of tokens corrupted.
@@ -71,12 +69,12 @@ def corruption(lab: Lab) -> Iterator[Row]:
 def token_losses(model: Model, x: Tensor, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its index in GROUPS. Both (B, L)."""
     c, x, z = model.config, x.to(model.device), z.to(model.device)
-    alpha, dalpha = (v.float().to(z.device) for v in zoo.schedule_for(c)(t))
+    alpha, dalpha = (v.float().to(z.device) for v in loading.schedule_for(c)(t))
     features = model(z, -alpha.log())
     rows = zip(features, x, z, alpha, dalpha)
-    losses = [LOSSES[c.loss](model.head(row), *rest) for row, *rest in rows]
+    losses = [loading.nelbo_for(c)(model.head(row), *rest) for row, *rest in rows]
     right = usdm.predict(model.head, features, z, c.vocab_size, c.scores) == x
-    return torch.stack(losses).cpu(), (2 * (z == x) + right).cpu()
+    return torch.stack(losses).cpu(), (2 * (z == x).long() + right.long()).cpu()
 
 
 @probe(
@@ -84,7 +82,7 @@ def token_losses(model: Model, x: Tensor, z: Tensor, t: Tensor) -> tuple[Tensor,
     "CTR-Reg Figures 5, 8; Tables 3-6",
     *(Panel("noise", "loss", ("ckpt", "corpus"), "y", ("group", group)) for group in GROUPS),
 )
-def nelbo(lab: Lab) -> Iterator[Row]:
+def nelbo(lab: ProbeContext) -> Iterator[Row]:
     """What is the validation perplexity, and which mistakes does the loss charge for?"""
     for model in lab.models:
         for corpus, x in lab.held_out(model):
@@ -92,7 +90,7 @@ def nelbo(lab: Lab) -> Iterator[Row]:
             times = torch.stack([usdm.stratified_times(10, generator) for _ in x], 1).double()
             means = torch.zeros(len(x))
             for t in lab.progress(times, model.name):  # every sequence meets each tenth of time
-                alpha, _ = zoo.schedule_for(model.config)(t)
+                alpha, _ = loading.schedule_for(model.config)(t)
                 z = usdm.corrupt(x, alpha[:, None], model.config.vocab_size, generator)
                 batches = zip(*(v.split(lab.s.batch_size) for v in (x, z, t)))
                 loss, group = map(torch.cat, zip(*(token_losses(model, *b) for b in batches)))
@@ -109,7 +107,7 @@ def nelbo(lab: Lab) -> Iterator[Row]:
 
 
 @probe("", "CTR-Reg Table 2", *(Panel("alpha_t", y, ()) for y in ("keep", "adopt", "other")))
-def transitions(lab: Lab) -> Iterator[Row]:
+def transitions(lab: ProbeContext) -> Iterator[Row]:
     """If the network is sure that a token is wrong, how often does one step of 512 change it?
 
     --sweep sets alpha_t.

@@ -10,32 +10,32 @@ from torch import Tensor
 
 import ace
 import flow_sc
-import generate
 import metrics
-import runtime
+import sample
 from flow_sc import Feedback
-from generate import Sample
-from lab import REAL_ROWS, Lab
+from nanodlm import runtime
+from nanodlm.loading import Model
 from probes import REAL, Panel, Row, estimators, feedback, mechanism, probe
-from zoo import Model
+from probes.context import REAL_ROWS, ProbeContext
+from sample import Sample
 
 REJECTION_LIMIT = 20  # rejection gives up after this many draws for each clean sample wanted
 
 
-def scores(lab: Lab, model: Model, found: list[Sample]) -> Row:
-    return lab.score(model, found) | lab.quality([sample.text for sample in found], {"nonwords"})
+def scores(lab: ProbeContext, model: Model, found: list[Sample]) -> Row:
+    return lab.score(model, found) | lab.quality([item.text for item in found], {"nonwords"})
 
 
-def matched(lab: Lab, model: Model, runs: list[list[Sample]]) -> Iterator[Row]:
+def matched(lab: ProbeContext, model: Model, runs: list[list[Sample]]) -> Iterator[Row]:
     """Each run's scores. Quality is of the accepted texts, all cut to a length that most reach."""
-    lengths = sorted(len(sample.text.split()) for found in runs for sample in found)
+    lengths = sorted(len(item.text.split()) for found in runs for item in found)
     words, bar = lab.s.words or max(4, lengths[len(lengths) // 4]), lab.bar(model)
     for found in runs:
-        clean = [sample.text for sample in found if metrics.is_clean(sample.text, bar)]
+        clean = [item.text for item in found if metrics.is_clean(item.text, bar)]
         cut = [metrics.first_words(text, words) for text in clean if len(text.split()) >= words]
         row = scores(lab, model, found) | {"matched_words": words, "matched_n": len(cut)}
         if lab.scorer:
-            row |= metrics.estimate("matched_ppl", lab.surprises(cut), metrics.perplexity)
+            row |= metrics.estimate("matched_ppl", lab.text_nll(cut), metrics.perplexity)
         yield row | lab.quality(cut, lab.extras() - {"nonwords"} | {"bleu"})
 
 
@@ -44,7 +44,7 @@ def bars(x: str, *columns: str) -> list[Panel]:
 
 
 @probe("flow", "ACE Table 1", *bars("run", "rep_mean", "gen_ppl", "non_words"))
-def steer(lab: Lab) -> Iterator[Row]:
+def steer(lab: ProbeContext) -> Iterator[Row]:
     """Plain against steered, and against a random direction: what changes besides repetition?"""
     for model in lab.models:
         chance = torch.randn(model.config.channels, generator=runtime.seeded(lab.s.seed, "chance"))
@@ -59,7 +59,7 @@ def steer(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "controls for ACE Table 1", *bars("run", "rep_mean", "rep_median"))
-def controls(lab: Lab) -> Iterator[Row]:
+def controls(lab: ProbeContext) -> Iterator[Row]:
     """Is it this direction that removes repetition, or would any nudge do?"""
     for model in lab.models:
         d, generator = lab.direction(model), runtime.seeded(lab.s.seed, "controls")
@@ -77,7 +77,7 @@ def controls(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "ACE Table 2", *(Panel("alpha", y) for y in ("rep_mean", "gen_ppl", "accept")))
-def strength(lab: Lab) -> Iterator[Row]:
+def strength(lab: ProbeContext) -> Iterator[Row]:
     """Does stronger self-conditioning raise repetition and lower Gen-PPL together?
 
     --sweep sets alpha, which multiplies the feedback.
@@ -92,7 +92,7 @@ def strength(lab: Lab) -> Iterator[Row]:
     "ACE Figure 5; Tables 3, 14",
     *(Panel("ace_lambda", y) for y in ("rep_mean", "non_words", "gen_ppl")),
 )
-def window(lab: Lab) -> Iterator[Row]:
+def window(lab: ProbeContext) -> Iterator[Row]:
     """Which doses remove repetition without breaking words?
 
     --sweep sets ace_lambda.
@@ -106,7 +106,7 @@ def window(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "ACE Tables 5, 9", *bars("direction", "rep_mean", "gen_ppl"))
-def directions(lab: Lab) -> Iterator[Row]:
+def directions(lab: ProbeContext) -> Iterator[Row]:
     """Does another estimator, a placebo, or projection in place of a fixed dose do as well?
 
     --sweep sets the projection's beta.
@@ -131,7 +131,7 @@ def directions(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "ACE Table 11; Algorithm 3", *bars("direction", "rep_mean", "gen_ppl"))
-def search(lab: Lab) -> Iterator[Row]:
+def search(lab: ProbeContext) -> Iterator[Row]:
     """Can a black-box search find a better direction than d?"""
 
     def evaluate(model: Model, v: Tensor, index: int) -> tuple[float, float]:
@@ -144,7 +144,7 @@ def search(lab: Lab) -> Iterator[Row]:
     for model in lab.models:
         d, (pooled, _) = lab.direction(model).cpu(), lab.unsteered(model)
         found, judge = {"difference of means": d}, functools.partial(evaluate, model)
-        for name in ["unconstrained"] + ["constrained"] * bool(lab.scorer):
+        for name in ["unconstrained", "constrained"] if lab.scorer else ["unconstrained"]:
             generator = runtime.seeded(lab.s.seed)
             found[name] = estimators.search(judge, d, pooled, generator, name == "constrained")
         for name, v in found.items():
@@ -152,7 +152,9 @@ def search(lab: Lab) -> Iterator[Row]:
             yield row | lab.score(model, lab.steered(model, v))
 
 
-def variant(lab: Lab, model: Model, name: str, value: float) -> Callable[[int], list[Sample]]:
+def variant(
+    lab: ProbeContext, model: Model, name: str, value: float
+) -> Callable[[int], list[Sample]]:
     """A count -> that many samples, under one of feedback.py's rules or under ACE."""
     total, s = lab.s.total_steps(model), lab.s
     if name == "ACE" or (name, value) == ("mag", 1):
@@ -188,14 +190,14 @@ def until_clean(draw: Callable[[int], list[Sample]], wanted: int, bar: float) ->
     count = wanted
     while True:
         found = draw(count)
-        missing = wanted - sum(metrics.is_clean(sample.text, bar) for sample in found)
+        missing = wanted - sum(metrics.is_clean(item.text, bar) for item in found)
         if not missing or count == REJECTION_LIMIT * wanted:
             return found
         count = min(count + missing, REJECTION_LIMIT * wanted)
 
 
 @probe("flow", "ACE Tables 4, 15; Figure 6", *bars("method", "passes_per_clean", "clean_ppl"))
-def clean(lab: Lab) -> Iterator[Row]:
+def clean(lab: ProbeContext) -> Iterator[Row]:
     """What does one sample under the human bar cost, with ACE and with each alternative?"""
     doses: dict[str, tuple[float, ...]] = {
         "ACE": (lab.ace_lambda,),
@@ -218,7 +220,7 @@ def clean(lab: Lab) -> Iterator[Row]:
 
 
 @probe("flow", "ACE Figure 4; Table 7", Panel("setting", "rep_mean", ("ckpt", "direction")))
-def transfer(lab: Lab) -> Iterator[Row]:
+def transfer(lab: ProbeContext) -> Iterator[Row]:
     """Does the first checkpoint's d work under other settings, seeds and checkpoints?"""
     first, shared = lab.models[0], lab.direction(lab.models[0])
     steps, seed = lab.s.total_steps(first), lab.s.seed
@@ -232,7 +234,7 @@ def transfer(lab: Lab) -> Iterator[Row]:
         for knob in knobs if model is first else [{}]:
             # The setting's own d comes from seeds that are neither scored nor behind the shared d.
             held = lab.samples(model, ace_lambda=0.0, **knob | {"seed": -2 - knob.get("seed", 0)})
-            own = ace.direction(generate.pooled(held), generate.ranking(held))
+            own = ace.direction(sample.pooled(held), sample.ranking(held))
             runs = {"none": lab.samples(model, ace_lambda=0.0, **knob)}
             runs["shared"], runs["own"] = (lab.steered(model, v, **knob) for v in (shared, own))
             setting = ", ".join(f"{key} {value:g}" for key, value in knob.items()) or "default"

@@ -5,28 +5,28 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-import generate
 import metrics
+import sample
 import usdm
-import zoo
-from lab import Lab
+from nanodlm import loading
+from nanodlm.loading import Model
 from probes import REAL, Panel, Row, probe
-from zoo import Model
+from probes.context import ProbeContext
 
 
-def tail_states(lab: Lab, model: Model, steps: int, bonus: float) -> Tensor:
+def tail_states(lab: ProbeContext, model: Model, steps: int, bonus: float) -> Tensor:
     """A whole ancestral run's tokens, then those after each further greedy step. (1 + g, N, L)."""
     c, runs = model.config, []
     found = lab.samples(model, greedy_steps=0, keep_bonus=0.0)
-    start = torch.tensor([sample.tokens for sample in found], device=model.device)
-    settings = c.vocab_size, steps, zoo.schedule_for(c), c.scores, None, bonus
+    start = torch.tensor([item.tokens for item in found], device=model.device)
+    settings = c.vocab_size, steps, loading.schedule_for(c), c.scores, None, bonus
     for z in lab.progress(start.split(lab.s.batch_size), "greedy steps"):
         runs.append(torch.stack([z, *usdm.greedy_tail(model, model.head, z, *settings)]).cpu())
     return torch.cat(runs, 1)
 
 
 @probe("uniform", "CTR-Reg Figure 2", Panel("greedy_step", "changed"))
-def churn(lab: Lab) -> Iterator[Row]:
+def churn(lab: ProbeContext) -> Iterator[Row]:
     """How many tokens does each greedy step change?
 
     --greedy_steps, 20 unless told, are added to --steps.
@@ -45,7 +45,7 @@ def churn(lab: Lab) -> Iterator[Row]:
     Panel("greedy_steps", "entropy"),
     Panel("greedy_steps", "rep_mean"),
 )
-def frontier(lab: Lab) -> Iterator[Row]:
+def frontier(lab: ProbeContext) -> Iterator[Row]:
     """Within a fixed budget, what do more greedy steps trade between Gen-PPL and entropy?
 
     --sweep sets the number of greedy steps.
@@ -65,7 +65,7 @@ def frontier(lab: Lab) -> Iterator[Row]:
     Panel("steps", "gen_ppl", log="xy"),
     Panel("steps", "entropy", log="x"),
 )
-def budgets(lab: Lab) -> Iterator[Row]:
+def budgets(lab: ProbeContext) -> Iterator[Row]:
     """With three greedy steps at the end, what does a larger budget of steps buy?
 
     --sweep sets the steps in all. --greedy_steps=0 gives plain ancestral sampling.
@@ -85,7 +85,7 @@ def budgets(lab: Lab) -> Iterator[Row]:
     Panel("greedy_steps", "mauve"),
     Panel("greedy_steps", "entropy"),
 )
-def mauve(lab: Lab) -> Iterator[Row]:
+def mauve(lab: ProbeContext) -> Iterator[Row]:
     """Do greedy steps bring the samples closer to real text, as a distribution?
 
     --sweep sets the number of greedy steps, which are added to --steps.
@@ -93,9 +93,9 @@ def mauve(lab: Lab) -> Iterator[Row]:
     metrics.require_mauve_size(lab.s.num_samples)
     counts = [int(g) for g in lab.sweep(0, 1, 3, 6, 9)]
     for name, model, bonus in lab.with_bonus():
-        real = [sample.text for sample in lab.real(model)]
+        real = [item.text for item in lab.real(model)]
         states = tail_states(lab, model, max(counts), bonus)
         for g in counts:
-            found = [generate.to_sample(model, tokens) for tokens in states[g].tolist()]
+            found = [sample.to_sample(model, tokens) for tokens in states[g].tolist()]
             row = {"ckpt": name, "greedy_steps": g}
-            yield row | lab.mauve([sample.text for sample in found], real) | lab.score(model, found)
+            yield row | lab.mauve([item.text for item in found], real) | lab.score(model, found)

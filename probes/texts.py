@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import metrics
-from data import BPE, encode_long
-from lab import Lab
+from nanodlm.data import BPE, encode_long
 from probes import Panel, Row, probe
+from probes.context import ProbeContext
 
 
 @probe(
@@ -15,7 +15,7 @@ from probes import Panel, Row, probe
     "both papers' metrics",
     *(Panel("texts", y, ()) for y in ("rep_mean", "accept", "entropy", "gen_ppl")),
 )
-def score(lab: Lab) -> Iterator[Row]:
+def score(lab: ProbeContext) -> Iterator[Row]:
     """How repetitive, varied and fluent are the texts in --texts?"""
     s, gpt2, rows = lab.s, BPE(), lab.texts(lab.s.texts)
     texts = [row["text"].strip() for row in rows]
@@ -56,7 +56,7 @@ def is_ids(value: object) -> bool:
     Panel("step", "val_loss"),
     Panel("step", "grad_norm", log="y"),
 )
-def curves(lab: Lab) -> Iterator[Row]:
+def curves(lab: ProbeContext) -> Iterator[Row]:
     """Are these training runs healthy?"""
     for name, log in lab.logs():
         size = max(1, len(log) // 40)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import train
-import zoo
+from nanodlm import loading
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(__file__).parent / "golden"
@@ -36,9 +36,9 @@ def golden(name):
 def golden_model(name):
     """The authors' tiny network, through the loader of released weights."""
     pytest.importorskip("safetensors")
-    config, content = zoo.read(str(GOLDEN / f"{name}.safetensors"))
-    net = zoo.build(config).eval()
-    zoo.restore(net, content["ema"], name)
+    config, content = loading.read(str(GOLDEN / f"{name}.safetensors"))
+    net = loading.build(config).eval()
+    loading.restore(net, content["ema"], name)
     return net
 
 

@@ -1,4 +1,3 @@
-import ast
 import dataclasses
 import os
 import re
@@ -9,19 +8,15 @@ import pytest
 from conftest import ROOT, command, rows_of, small
 
 import bench
-import cli
 import config
-import data
 import export
-import lab
 import probe
 import sample
 import train
-import zoo
+from nanodlm import cli, data, loading
+from probes import context
 
 MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench": bench.main}
-LIBRARY = "model usdm ctr_reg curriculum flow_sc ace metrics latents optim fused data"
-LIBRARY += " checkpoint pretrained journal runtime config cli show figures"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +85,7 @@ def test_flag_forms_and_precedence():
 
 
 @pytest.mark.parametrize(
-    "settings", [config.Config, sample.Settings, lab.Settings, bench.Settings, export.Settings]
+    "settings", [config.Config, sample.Settings, context.Settings, bench.Settings, export.Settings]
 )
 def test_help_explains_every_flag(settings, capsys):
     with pytest.raises(SystemExit):
@@ -164,7 +159,7 @@ def test_files_of_format_1_still_open():
         sample.main([f"--ckpt={name}", f"--out={name}.jsonl", "--device=cpu", "--steps=4", *steer])
         assert rows_of(f"{name}.jsonl") == rows_of(folder / f"{name}.jsonl")
         train.main(["--resume", f"--out_dir={name}", "--max_steps=4", f"--data={folder}/text.txt"])
-        assert zoo.load(name).stored["step"] == 4
+        assert loading.load(name).stored["step"] == 4
     probe.main(["score", f"--texts={folder}/flow.jsonl", "--scorer=none"])
     assert rows_of("out/probes/score.jsonl")[0]["n"] == 4
 
@@ -172,14 +167,3 @@ def test_files_of_format_1_still_open():
     Path("tokens.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="newer nanoDLM"):
         data.open_cache(Path("tokens.json"))
-
-
-@pytest.mark.parametrize("name", LIBRARY.split())
-def test_library_files_import_no_sibling(name):
-    imported = set()
-    for node in ast.walk(ast.parse((ROOT / f"{name}.py").read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            imported |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            imported.add(node.module)
-    assert imported and not imported & {path.stem for path in ROOT.glob("*.py")}

@@ -10,18 +10,16 @@ import pytest
 import torch
 from conftest import ROOT, fit, rows_of
 
-import corpus
-import data
 import probe
-import zoo
-from corpus import Corpus
+from nanodlm import corpus, data, loading
+from nanodlm.corpus import Corpus
 
 BPE = data.BPE(2048)
 TEXTS = ["Первая сказка, 第二个故事 🙂 and on it goes.", 'She said, "no <|endoftext|> here" twice.']
 
 
 def tokens(source, column="text", **options):
-    return zoo.tokens_of(Corpus(str(source), column), BPE, **options)
+    return loading.tokens_of(Corpus(str(source), column), BPE, **options)
 
 
 def write(path, texts=TEXTS, column="text", newline="\n", encoding="utf-8", gap=""):

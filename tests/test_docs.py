@@ -3,12 +3,17 @@ import re
 import pytest
 from conftest import ROOT, rows_of
 
+import ace
+import bench
 import config
-import lab
-import objective
+import export
 import probe
 import sample
+import train
+from probes import context
 
+SETTINGS = {"train": config.Config, "sample": sample.Settings, "probe": context.Settings}
+SETTINGS |= {"bench": bench.Settings, "export": export.Settings}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -20,7 +25,8 @@ def python_of(page):
 
 @pytest.mark.parametrize("name", ["ctr_reg.md", "ace.md", "forking.md"])
 def test_the_examples_run(name, monkeypatch):
-    monkeypatch.setattr(objective, "LOSSES", dict(objective.LOSSES))
+    monkeypatch.setattr(train, "LOSSES", dict(train.LOSSES))
+    monkeypatch.setattr(ace, "steer", ace.steer)
     code = python_of(ROOT / "docs" / name)
     assert "assert" in code
     exec(code, {})
@@ -31,12 +37,27 @@ def test_the_examples_run(name, monkeypatch):
         assert cold["entropy"] < warm["entropy"]
 
 
+def unknown_flags(text):
+    """Each flag that the script on its line lacks. Elsewhere, any script's flag will do."""
+    fields = {name: {"help", *s.__dataclass_fields__} for name, s in SETTINGS.items()}
+    unknown = []
+    for line in text.replace("\\\n", " ").splitlines():
+        for part in line.split("`"):
+            call = re.search(rf"\b({'|'.join(fields)})(?:\.py |(?<=probe) (?=\w+ --))(.*)", part)
+            known = fields[call[1]] if call else set().union(*fields.values(), ["nproc_per_node"])
+            flags = re.findall(r"(?<![\w-])--([a-z_]+)", call[2] if call else part)
+            unknown += [flag for flag in flags if flag not in known]
+    return unknown
+
+
+def test_a_flag_given_to_the_wrong_script_is_noticed():
+    text = "python train.py --ace_lambda=2 \\\n --sweep=1\n`sample.py --steps`, `--lr`, `--no`"
+    assert unknown_flags(text) == ["ace_lambda", "sweep", "no"]
+
+
 @pytest.mark.parametrize("path", PAGES + sorted(ROOT.glob("runs/*.sh")), ids=lambda p: p.name)
 def test_links_and_flags_exist(path):
     text = path.read_text(encoding="utf-8")
     for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
         assert (path.parent / target).exists()
-    known = {"help", "nproc_per_node", "only", "repeats"}
-    for settings in config.Config, sample.Settings, lab.Settings:
-        known |= settings.__dataclass_fields__.keys()
-    assert set(re.findall(r"(?<![\w-])--([a-z_]+)", text)) <= known
+    assert not unknown_flags(text)

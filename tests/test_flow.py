@@ -7,11 +7,10 @@ from conftest import golden, golden_model, randomised
 from torch.testing import assert_close
 
 import ace
-import baselines
 import flow_sc
-import optim
-from fused import HeadLoss
 from model import ELF
+from nanodlm import baselines, optim
+from nanodlm.chunked_head import HeadLoss
 
 
 def test_the_loss_matches_the_authors():

@@ -7,9 +7,9 @@ from torch.testing import assert_close
 
 import ctr_reg
 import curriculum
-import fused
 import usdm
-from objective import LOSSES, token_loss
+from nanodlm import chunked_head
+from train import LOSSES, token_loss
 
 GOLDEN = golden("usdm")
 
@@ -123,23 +123,29 @@ def test_times_are_stratified():
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_chunked_head_has_the_dense_value_and_gradients(name, monkeypatch):
-    monkeypatch.setattr(fused, "CPU_ROWS", 8)
+    monkeypatch.setattr(chunked_head, "CPU_ROWS", 8)
     head, features = torch.nn.Linear(6, 23).double(), torch.randn(3, 7, 6).double()
     x, (alpha, dalpha) = torch.randint(23, (3, 7)), usdm.log_linear(torch.rand(3, 1).double())
     args = x, usdm.corrupt(x, alpha, 23, torch.Generator().manual_seed(0)), alpha, dalpha
     loss, inputs = token_loss(name, 0.3), [features.requires_grad_(), *head.parameters()]
-    fast, dense = fused.HeadLoss(head, loss)(features, *args), loss(head(features), *args).sum()
+    fast, dense = (
+        chunked_head.HeadLoss(head, loss)(features, *args),
+        loss(head(features), *args).sum(),
+    )
     assert_close(fast, dense)
     assert_close(torch.autograd.grad(fast / 3, inputs), torch.autograd.grad(dense / 3, inputs))
     with torch.no_grad():
-        assert_close(fused.HeadLoss(head, loss)(features, *args), dense)
+        assert_close(chunked_head.HeadLoss(head, loss)(features, *args), dense)
 
 
 def test_padding_the_head_for_bf16_leaves_the_vocabulary_alone():
     head, features, x = torch.nn.Linear(6, 23), torch.randn(9, 6), torch.randint(23, (9,))
     args, loss = (x, x.roll(1), torch.tensor(0.5), torch.tensor(-1.0)), token_loss("duo", 0.3)
     with torch.autocast("cpu", torch.bfloat16):
-        fast, dense = fused.HeadLoss(head, loss)(features, *args), loss(head(features), *args).sum()
+        fast, dense = (
+            chunked_head.HeadLoss(head, loss)(features, *args),
+            loss(head(features), *args).sum(),
+        )
     assert_close(fast, dense)
     gradients = (torch.autograd.grad(total, head.weight) for total in (fast, dense))
     assert_close(*gradients, rtol=0.02, atol=0.01)

@@ -8,9 +8,9 @@ import torch
 from conftest import rows_of
 
 import metrics
-import pretrained
 import probe
-from corpus import Corpus
+from nanodlm import pretrained
+from nanodlm.corpus import Corpus
 
 STORIES = [row["text"] for row in Corpus("andersen").rows()]
 SCORER = "distilbert/distilgpt2"
@@ -53,14 +53,14 @@ def test_gen_ppl_is_that_of_an_unpadded_loop_at_any_batch_size(scorer):
         nll += scorer.model(ids[None], labels=ids[None]).loss.item() * (len(ids) - 1)
     count = sum(map(len, encoded)) - 5
     for batch_size in 1, 2, 5:
-        totals = metrics.surprises(encoded, scorer.surprise, batch_size=batch_size)
+        totals = metrics.text_nll(encoded, scorer.surprise, batch_size=batch_size)
         assert totals.sum(0) == pytest.approx([nll, count], rel=1e-5)
     expected = pytest.approx(math.exp(nll / count), rel=1e-4)
     assert score(texts, f"--scorer={SCORER}")["gen_ppl"] == expected
 
 
 def test_a_text_longer_than_the_window_has_every_token_but_the_first_scored():
-    totals = metrics.surprises([list(range(25))], lambda ids: ids[:, 1:].double(), window=8)
+    totals = metrics.text_nll([list(range(25))], lambda ids: ids[:, 1:].double(), window=8)
     assert totals.tolist() == [[sum(range(25)), 24]]
 
 

@@ -4,7 +4,7 @@ from conftest import golden, golden_model
 from torch.testing import assert_close
 
 import config
-import zoo
+from nanodlm import loading
 
 
 def test_dit_matches_the_authors_network():
@@ -46,7 +46,7 @@ def test_elf_matches_the_authors_network(name):
 )
 def test_paper_presets_have_the_published_sizes(flags, count):
     with torch.device("meta"):
-        net = zoo.build(config.resolve({"preset": "paper"} | flags))
+        net = loading.build(config.resolve({"preset": "paper"} | flags))
     assert sum(p.numel() for p in net.parameters()) == count
 
 
@@ -61,7 +61,7 @@ def test_paper_preset_is_the_papers_recipe():
 
 def test_the_local_start_makes_a_position_depend_on_its_neighbours():
     net, z = (
-        zoo.build(config.resolve({"preset": "tiny", "depth": 1})),
+        loading.build(config.resolve({"preset": "tiny", "depth": 1})),
         torch.randint(2048, (16, 40)),
     )
     changed = z.index_fill(1, torch.tensor(20), 7)

@@ -9,19 +9,18 @@ from conftest import rows_of
 from torch.testing import assert_close
 
 import ace
-import figures
-import generate
 import metrics
 import probe
-import zoo
-from generate import Sample
-from lab import Lab, Settings
+import sample
+from nanodlm import figures, loading
 from probes import PROBES, Panel, estimators, feedback, mechanism, retention, steering, tail
+from probes.context import ProbeContext, Settings
+from sample import Sample
 
 QUICK = "--num_samples=6 --steps=4 --eval_size=8 --scorer=none --device=cpu --out_dir=."
 
 
-class Predictor(zoo.Model):
+class Predictor(loading.Model):
     """A model whose guess is a known function of the tokens it is shown."""
 
     def __call__(self, z, sigma):
@@ -33,9 +32,9 @@ class Predictor(zoo.Model):
 
 def lab_with(rule, run):
     Path("ones.txt").write_text(" a" * 3000)
-    model = Predictor(**vars(zoo.load(run, "cpu")))
+    model = Predictor(**vars(loading.load(run, "cpu")))
     model.rule = lambda z: rule(z, model.tokenizer.encode([" a"])[0][0])
-    return Lab(Settings(data="ones.txt", num_samples=8, scorer="none", steps=4), [model])
+    return ProbeContext(Settings(data="ones.txt", num_samples=8, scorer="none", steps=4), [model])
 
 
 @pytest.mark.parametrize(
@@ -73,16 +72,16 @@ def test_churn_of_a_copier_and_of_a_model_that_never_settles(runs, shift, change
 
 @pytest.mark.parametrize("name", ["duo", "flow"])
 def test_real_text_has_the_samples_length_and_tokenizer(runs, name):
-    model = zoo.load(runs[name])
-    real = Lab(Settings(data="andersen"), [model]).real(model)
+    model = loading.load(runs[name])
+    real = ProbeContext(Settings(data="andersen"), [model]).real(model)
     assert len(real) == 200 and sorted(len(sample.tokens) for sample in real)[10:] == [16] * 190
     assert max(max(sample.tokens) for sample in real) < 300
 
 
 def test_an_interrupted_probe_does_not_sample_again(runs, monkeypatch):
-    model, real, made = zoo.load(runs["flow"]), generate.flow_states, []
-    monkeypatch.setattr(generate, "flow_states", lambda *a: made.extend(a[2]) or real(*a))
-    lab = Lab(Settings(num_samples=6, steps=3), [model])
+    model, real, made = loading.load(runs["flow"]), sample.flow_states, []
+    monkeypatch.setattr(sample, "flow_states", lambda *a: made.extend(a[2]) or real(*a))
+    lab = ProbeContext(Settings(num_samples=6, steps=3), [model])
     whole = lab.samples(model)
     kept = next(Path("out/cache").glob("samples-*.jsonl"))
     kept.write_bytes(kept.read_bytes()[:-20])  # killed in the middle of the last line
@@ -110,7 +109,7 @@ class Lengths:
 def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch, capsys):
     for extra in "matplotlib", "mauve", "sacrebleu", "wordfreq":
         pytest.importorskip(extra)
-    monkeypatch.setattr(Lab, "scorer", Lengths())
+    monkeypatch.setattr(ProbeContext, "scorer", Lengths())
     monkeypatch.setattr(steering, "REJECTION_LIMIT", 2)
     flags = {
         "flow": f"--ckpt={runs['flow']} --direction_samples=24",
@@ -184,8 +183,8 @@ def test_algorithm_3_climbs_towards_the_best_direction_unless_it_costs_fluency(p
 
 
 def test_the_jacobian_probe_is_exact_even_when_sampling_is_in_bf16(runs):
-    model = replace(zoo.load(runs["flow"], "cpu"), precision="bf16")
-    state = list(generate.flow_states(model, generate.Sampler(steps=8), range(4), lambda x: x))[5]
+    model = replace(loading.load(runs["flow"], "cpu"), precision="bf16")
+    state = list(sample.flow_states(model, sample.Sampler(steps=8), range(4), lambda x: x))[5]
     v, w = estimators.unit(torch.randn(8)), torch.full((4,), 3.0)
     apply = mechanism.loop_jacobian(model, [state], 3.0)
 
@@ -238,9 +237,9 @@ def test_a_probes_help_says_what_it_sweeps_and_an_idle_sweep_is_noted(runs, caps
 
 
 def test_the_samples_behind_a_direction_are_drawn_once(runs, monkeypatch):
-    made, real = [], generate.to_sample
-    monkeypatch.setattr(generate, "to_sample", lambda *args: made.append(1) or real(*args))
-    model = zoo.load(str(runs["flow"]))
-    lab = Lab(Settings(direction_samples=6), [model])
+    made, real = [], sample.to_sample
+    monkeypatch.setattr(sample, "to_sample", lambda *args: made.append(1) or real(*args))
+    model = loading.load(str(runs["flow"]))
+    lab = ProbeContext(Settings(direction_samples=6), [model])
     assert torch.allclose(lab.direction(model), ace.direction(*lab.unsteered(model)))
     assert len(made) == 6

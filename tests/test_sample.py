@@ -11,15 +11,11 @@ import torch
 from conftest import GOLDEN, ROOT, SMALL_FLOW, fit, golden_model, rows_of, saved
 from torch.testing import assert_close
 
-import data
 import export
-import generate
-import pretrained
 import sample
-import show
 import train
-import zoo
-from generate import Sampler
+from nanodlm import data, loading, pretrained, show
+from sample import Sampler
 
 
 def drawn(*flags):
@@ -37,13 +33,13 @@ def test_a_seed_gives_the_same_samples_in_any_batch(runs, name):
 
 
 def test_samples_are_written_as_they_finish_and_batches_stay_small(runs, monkeypatch):
-    real, written = generate.uniform_states, []
+    real, written = sample.uniform_states, []
 
     def states(model, s, indices):
         written.append((len(indices), len(rows_of("drawn.jsonl"))))
         return real(model, s, indices)
 
-    monkeypatch.setattr(generate, "uniform_states", states)
+    monkeypatch.setattr(sample, "uniform_states", states)
     drawn(f"--ckpt={runs['duo']}", "--num_samples=1000", "--batch_size=400", "--steps=1")
     assert written == [(400, 0), (400, 400), (200, 800)]
     with pytest.raises(ValueError, match="drawn.jsonl exists"):
@@ -63,8 +59,8 @@ def test_the_default_is_the_newest_run_of_the_implied_family(runs, capsys):
 
 
 def test_a_direction_is_estimated_once_for_each_set_of_weights(monkeypatch):
-    real, estimates = generate.estimate, []
-    monkeypatch.setattr(generate, "estimate", lambda *a: estimates.append(1) or real(*a))
+    real, estimates = sample.estimate, []
+    monkeypatch.setattr(sample, "estimate", lambda *a: estimates.append(1) or real(*a))
     fit(f"{SMALL_FLOW} --max_steps=20 --out_dir=run")
     flags = "--ckpt=run", "--ace_lambda=20", "--direction_samples=6", "--steps=8"
     steered = drawn(*flags)
@@ -88,11 +84,11 @@ def test_an_exported_flow_is_small_and_has_its_direction(runs, capsys):
 
 
 def test_a_prompt_with_two_gaps_survives_every_step(runs):
-    model = zoo.load(runs["duo"])
+    model = loading.load(runs["duo"])
     s = Sampler(prompt="He <gap:2> in <gap:3> the", steps=8, greedy_steps=3)
     (he, _in, the), eos = model.tokenizer.encode(["He", " in", " the"]), model.tokenizer.eos
     pattern = [eos, *he, None, None, *_in, None, None, None, *the]
-    states = list(generate.uniform_states(model, s, range(3)))
+    states = list(sample.uniform_states(model, s, range(3)))
     assert len(states) == 9
     for row in torch.cat(states).tolist():
         assert all(want in (None, got) for want, got in zip(pattern, row))
@@ -223,7 +219,7 @@ def test_released_elf_loads_its_latest_ema_and_is_steered():
     Path("elf").mkdir()
     torch.save({"params": raw, "step": 9}, "elf/checkpoint_9")
     torch.save({"params": raw, "ema_params1": weights, "step": 10}, "elf/checkpoint_10")
-    assert_close(zoo.load("elf", "cpu").net.merge.weight, golden_model("elf_tiny").merge.weight)
+    assert_close(loading.load("elf", "cpu").net.merge.weight, golden_model("elf_tiny").merge.weight)
     torch.save(torch.ones(12), "d.pt")
     flags = "--ckpt=elf --ace_lambda=2 --direction=d.pt --steps=2 --num_samples=1"
     assert drawn(*flags.split())[0]["text"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-import pretrained
+from nanodlm import pretrained
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

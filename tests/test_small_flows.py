@@ -10,19 +10,12 @@ import torch
 from conftest import ROOT, fit, rows_of, saved, small
 from torch.testing import assert_close
 
-import comparison
 import config
-import data
-import fables
 import metrics
-import pretrained
-import runtime
 import sample
-import t5_latents
 import train
-import vocabulary
-import zoo
-from corpus import Corpus
+from nanodlm import comparison, data, fables, loading, pretrained, runtime, t5_latents, vocabulary
+from nanodlm.corpus import Corpus
 
 T5_FLOW = "--loss=flow --encoder=t5 --channels=8 --bottleneck=8 --data=fables --max_docs=12"
 
@@ -56,7 +49,7 @@ def test_a_fine_tune_on_other_text_keeps_the_vocabulary(runs):
     fit(f"--init_from={runs['duo']} --max_steps=1 --out_dir=run", data="other.txt")
     assert saved("run")["vocabulary"] == saved(runs["duo"])["vocabulary"]
     fit("--fit_vocab=False --max_steps=1 --out_dir=slice")
-    assert zoo.load("slice").tokenizer.name == "gpt2-300"
+    assert loading.load("slice").tokenizer.name == "gpt2-300"
 
 
 def test_the_fables_never_change_and_differ_in_repetition():
@@ -107,7 +100,7 @@ def test_a_small_t5_flow_encodes_once_and_then_needs_no_t5(monkeypatch):
     flags = [*small(), *T5_FLOW.split(), "--length=96", "--eval_size=0"]
     train.main([*flags, "--max_steps=4", "--out_dir=whole"])
     train.main([*flags, "--max_steps=2", "--out_dir=run"])
-    c, content = zoo.read("run")
+    c, content = loading.read("run")
     run = train.Run(c, content, Corpus("fables"), torch.device("cpu"))
     tokens, mask = run.rows.batch(7, 3, 0)
     stories = fables.stories(11)  # the twelfth is partly held out
@@ -123,7 +116,7 @@ def test_a_small_t5_flow_encodes_once_and_then_needs_no_t5(monkeypatch):
     assert_close(saved("run")["model"], saved("whole")["model"], rtol=0, atol=0)
     sample.main(["--ckpt=run", "--steps=2", "--out=samples.jsonl"])
     assert len(rows_of("samples.jsonl")) == 4
-    tokenizer = zoo.load("run").tokenizer
+    tokenizer = loading.load("run").tokenizer
     (ids,) = tokenizer.encode(["Hello,\n wörld 中文!"])
     assert tokenizer.decode(ids) == "Hello, wörld !"
     assert [tokenizer.originals[i] for i in ids].count(vocabulary.T5_UNKNOWN) == 1
@@ -160,5 +153,5 @@ def test_with_cuda_the_default_flow_is_the_papers_unless_offline(online, monkeyp
     monkeypatch.setattr(pretrained, "T5Tokenizer", lambda: None)
     monkeypatch.setattr(pretrained, "download", download)
     chosen = sample.default_checkpoint({"ace_lambda": 2})
-    assert ("ELF-B" in chosen, chosen in zoo.DEMOS) == (online, not online)
+    assert ("ELF-B" in chosen, chosen in loading.DEMOS) == (online, not online)
     assert ("falling back" in capsys.readouterr().err) != online

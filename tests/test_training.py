@@ -15,15 +15,10 @@ from conftest import ROOT, SMALL_FLOW, command, fit, randomised, rows_of, saved,
 from torch.testing import assert_close
 
 import ace
-import checkpoint
 import config
-import journal
-import objective
-import plan
-import runtime
 import sample
 import train
-import zoo
+from nanodlm import checkpoint, jsonl, loading, progress, run_setup, runtime, show
 
 FAMILIES = ["--ctr_lambda=0.02 --dropout=0.1 --curriculum_steps=12", SMALL_FLOW]
 
@@ -50,21 +45,25 @@ def test_a_short_run_learns_and_its_average_keeps_up(runs, name, capsys):
     log = rows_of(f"{runs[name]}/log.jsonl")
     assert sum(row["loss"] for row in log[-50:]) < sum(row["loss"] for row in log[:50])
     assert log[-1]["val_loss"] == pytest.approx(log[-1]["val_loss_raw"], rel=0.1)
-    assert "ppl" not in log[-1] and ("nelbo_ppl" in log[-1]) == (name != "flow")
-    sample.main([f"--ckpt={runs[name]}"])
-    assert capsys.readouterr().out.strip()
+    if name == "flow":
+        assert not [key for key in log[-1] if "ppl" in key]
+    else:  # well under the 300 of guessing
+        assert log[-1]["nelbo_ppl"] == pytest.approx(math.exp(log[-1]["val_loss"]), rel=1e-4)
+        assert log[-1]["nelbo_ppl"] < 240
+    sample.main([f"--ckpt={runs[name]}", "--num_samples=1", "--steps=64"])
+    assert capsys.readouterr().out.strip() == show.printable(log[-1]["sample"]).strip() != ""
 
 
 @pytest.mark.parametrize("flags", [{"ctr_lambda": 0.02}, {"curriculum": True}, {"loss": "flow"}])
 def test_accumulation_gives_the_whole_batchs_gradient(flags):
     sizes = {"preset": "tiny", "width": 16, "depth": 1, "vocab_size": 300, "batch_size": 32}
     c, gradients = config.resolve(sizes | flags), []
-    net, tokens = randomised(zoo.build(c)), torch.randint(300, (32, 9))
+    net, tokens = randomised(loading.build(c)), torch.randint(300, (32, 9))
     table, batch = torch.randn(300, c.channels), (tokens, torch.rand(32, 9) < 0.8)
     for micro_batch in 32, 8, 5:
         c = replace(c, micro_batch=micro_batch)
-        flow = objective.Flow(net, c, lambda ids, _: table[ids], None) if c.flow else None
-        loss = flow or objective.Uniform(net, c)
+        flow = train.Flow(net, c, lambda ids, _: table[ids], None) if c.flow else None
+        loss = flow or train.Uniform(net, c)
         train.accumulate(c, loss, loss, batch, 3)
         gradients.append([p.grad for p in net.parameters()])
         net.zero_grad()
@@ -81,7 +80,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(monkeypatch):
     monkeypatch.setattr(train, "accumulate", poisoned)
     with pytest.raises(ValueError, match="not finite at step 7"):
         fit("--max_steps=20 --save_every=5 --out_dir=run")
-    assert zoo.load("run").stored["step"] == 5
+    assert loading.load("run").stored["step"] == 5
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole():
@@ -135,7 +134,7 @@ def hangup():
 
 def test_a_run_under_nohup_outlives_its_terminal(hangup):
     hangup(signal.SIG_IGN)
-    with train.stop_requests() as requests:
+    with progress.stop_requests() as requests:
         signal.raise_signal(signal.SIGHUP)
     assert requests == []
 
@@ -210,13 +209,14 @@ def test_the_anti_attractor_penalty_lowers_the_estimate_along_d(runs):
     for weight in 0, 50:
         flags = f"--init_from={runs['flow']} --attractor_weight={weight} --direction=d.pt"
         fit(f"{flags} --max_steps=30 --out_dir={weight}")
-        x_hat, _ = zoo.load(str(weight))(z, 0 * z, half, half + 1, 0 * half)
+        x_hat, _ = loading.load(str(weight))(z, 0 * z, half, half + 1, 0 * half)
         lean[weight] = float(ace.penalty(x_hat, d).mean())
     assert lean[50] < lean[0] / 2
 
 
 WORKER = """
-import os, sys, torch, checkpoint, optim, train
+import os, sys, torch, train
+from nanodlm import checkpoint, optim
 rank, save, average = os.environ.get("RANK", "alone"), checkpoint.save, optim.update_average
 clip = torch.nn.utils.clip_grad_norm_
 def note_gradient(parameters, limit):
@@ -277,7 +277,7 @@ def test_the_compiled_step_is_the_eager_step_and_is_compiled_once(flags, backend
     for eager, compiled in zip(rows_of("eager/log.jsonl"), rows_of("compiled/log.jsonl")):
         assert compiled["loss"] == pytest.approx(eager["loss"], rel=1e-3)
         assert compiled["grad_norm"] == pytest.approx(eager["grad_norm"], rel=1e-2)
-    assert zoo.load("compiled").net.state_dict().keys() == saved("eager")["model"].keys()
+    assert loading.load("compiled").net.state_dict().keys() == saved("eager")["model"].keys()
 
 
 @pytest.mark.parametrize(
@@ -315,7 +315,7 @@ def test_a_preset_trains_saves_resumes_and_samples(preset, device, loss):
 
 def test_a_fine_tune_that_leaves_ctr_reg_behind_says_so(capsys):
     for flags, noted in ({}, True), ({"ctr_lambda": 0.0}, False):
-        c, _ = plan.settle({"init_from": "demo-duo-ctr", "device": "cpu"} | flags)
+        c, _ = run_setup.from_flags({"init_from": "demo-duo-ctr", "device": "cpu"} | flags)
         assert c.ctr_lambda == 0
         assert ("add --ctr_lambda=0.02" in capsys.readouterr().err) == noted
 
@@ -332,4 +332,4 @@ def test_an_unreadable_run_is_skipped_with_a_note(capsys):
 def test_a_damaged_log_is_named():
     Path("log.jsonl").write_bytes(b'{"step": 1}\n{"st\xff\n')
     with pytest.raises(ValueError, match="log.jsonl, line 2 is damaged"):
-        journal.read(Path("log.jsonl"))
+        jsonl.read(Path("log.jsonl"))

@@ -5,13 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import flow_sc
-import usdm
-
-
-def ancestral_step(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
-    """As DUO does it: Eq. 4 in float64 at every position, then a race of K exponentials."""
-    law = usdm.posterior(logits.double(), z, alpha_s, alpha_t)
-    return (law / -torch.rand_like(law).log()).argmax(-1)
+from nanodlm import renamed
 
 
 def flow_loss(
@@ -42,5 +36,8 @@ def flow_loss(
     target = x + guided * (1 - 1 / w) * (aided - unaided)
     regression = ((x_hat - target) / (1 - t).clamp(min=flow_sc.MIN_GAP)).square().mean(-1)
     logits = head(features).float().flatten(0, 1)
-    surprise = F.cross_entropy(logits, tokens.flatten(), reduction="none").view_as(tokens)
-    return (torch.where(decoding[..., 0], surprise, regression) * mask).sum()
+    decoded = F.cross_entropy(logits, tokens.flatten(), reduction="none").view_as(tokens)
+    return (torch.where(decoding[..., 0], decoded, regression) * mask).sum()
+
+
+__getattr__ = renamed.finder("baselines")

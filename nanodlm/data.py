@@ -20,8 +20,10 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from torch import Tensor
 from tqdm import tqdm
 
+from nanodlm.imports import ROOT
+
 FORMAT = 1
-RANKS = Path(__file__).parent / "assets" / "gpt2.tiktoken"
+RANKS = ROOT / "assets" / "gpt2.tiktoken"
 END = "<|endoftext|>"
 PIECE, GROUP = 2**15, 2**20  # characters for one thread, and for all threads at once
 HELD_OUT = 0.05
@@ -105,6 +107,10 @@ class Tokens(NamedTuple):
     digest: str
 
     @property
+    def eos(self) -> int:
+        return int(self.stream[-1])
+
+    @property
     def train(self) -> np.ndarray:
         return self.stream[: self.held_out_from]
 
@@ -135,11 +141,12 @@ def prepare(
             for group in groups(islice(documents, max_docs or None)):
                 encoded = tokenizer.encode([text for text, _ in group])
                 for ids, (_, last) in zip(encoded, group):
-                    block = np.array(ids + [tokenizer.eos] * last, dtype="<u2").tobytes()
+                    block = np.array([*ids, tokenizer.eos] if last else ids, "<u2").tobytes()
                     file.write(block)
                     digest.update(block)
                     count += len(block) // 2
-                    ends.extend([count] * last)
+                    if last:
+                        ends.append(count)
                 bar.update(count - bar.n)
             file.flush()
             os.fsync(file.fileno())
@@ -177,7 +184,7 @@ class Sequences:
 
     def __init__(self, stream: np.ndarray, length: int, eos: int, framed: bool, name: str) -> None:
         self.stream, self.length, self.eos, self.framed = stream, length, eos, framed
-        self.span = length - 2 * framed
+        self.span = length - 2 if framed else length
         self.recut = True  # each epoch cuts long documents at new places
         if len(stream) < self.span:
             raise ValueError(
@@ -208,8 +215,8 @@ class Sequences:
             start = min(start + shift, max(start, end - self.span))
             text = self.stream[start : min(start + self.span, end)]
             tokens.append(np.full(self.length, self.eos))
-            tokens[-1][int(self.framed) :][: len(text)] = text
-            counts.append(len(text) + 2 * self.framed)
+            tokens[-1][1 if self.framed else 0 :][: len(text)] = text
+            counts.append(len(text) + self.length - self.span)
         mask = torch.arange(self.length) < torch.tensor(counts)[:, None]
         return torch.from_numpy(np.stack(tokens)), mask
 

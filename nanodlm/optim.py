@@ -43,21 +43,24 @@ class Muon(torch.optim.Optimizer):
                 matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
 
-def optimisers(net: nn.Module, lr: float, muon_lr: float) -> list[torch.optim.Optimizer]:
+def optimisers(
+    net: nn.Module, lr: float, muon_lr: float, *others: nn.Module
+) -> list[torch.optim.Optimizer]:
     """AdamW for everything or, if muon_lr is above 0, for all but the blocks' own matrices."""
     matrices, rest = list[Tensor](), list[Tensor]()
     for name, parameter in net.named_parameters():
         hidden = name.startswith("blocks") and parameter.ndim == 2 and "modulation" not in name
         (matrices if muon_lr and hidden else rest).append(parameter)
+    rest += [parameter for other in others for parameter in other.parameters()]
     adam = torch.optim.AdamW(rest, lr, weight_decay=0, fused=not rest[0].is_mps)
     return [adam, Muon(matrices, muon_lr)] if matrices else [adam]
 
 
-def update(optimisers: Iterable[torch.optim.Optimizer], warmth: float) -> None:
+def step(optimisers: Iterable[torch.optim.Optimizer], lr_scale: float) -> None:
     """One step at this share of the full rates, which also clears the gradients."""
     for optimiser in optimisers:
         for group in optimiser.param_groups:
-            group["lr"] = warmth * optimiser.defaults["lr"]
+            group["lr"] = lr_scale * optimiser.defaults["lr"]
         optimiser.step()
         optimiser.zero_grad()
 
@@ -67,3 +70,8 @@ def update_average(ema: nn.Module, net: nn.Module, step: int, decay: float) -> N
     """The decay warms up, or a short run's average would still be its random start."""
     weight = 1 - min(decay, (1 + step) / (10 + step))
     torch._foreach_lerp_(list(ema.parameters()), list(net.parameters()), weight)
+
+
+def update(optimisers: Iterable[torch.optim.Optimizer], warmth: float) -> None:
+    """`step`, as earlier releases named it."""
+    step(optimisers, warmth)

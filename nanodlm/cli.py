@@ -6,17 +6,20 @@ finite, not negative unless the class lists them in SIGNED, and above 0 if it do
 
 import argparse
 import dataclasses
+import importlib
 import inspect
 import io
 import os
 import re
-import runpy
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
-ROOT = Path(__file__).parent
+from tqdm import tqdm
+
+from nanodlm.imports import ROOT as ROOT
+from nanodlm.runtime import RANK
+
 COMMANDS = ("train", "sample", "probe", "bench", "export")
 EXTRAS = {
     "transformers": "hub",
@@ -54,16 +57,22 @@ def parse(
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     for field in dataclasses.fields(settings):
-        kinds = get_args(field.type) or (field.type,)  # X | None is read as X
+        kind = field.type
+        if get_origin(kind) is Annotated:
+            kind, helps[field.name] = get_args(kind)
+        kinds = get_args(kind) or (kind,)  # X | None is read as X
         options: dict[str, Any] = {"type": kinds[0], "metavar": "X"}
-        if get_origin(field.type) is Literal:
+        if get_origin(kind) is Literal:
             options = {"choices": kinds}
         elif kinds[0] is bool:
             options = {"type": boolean, "nargs": "?", "const": True, "metavar": "True|False"}
         default = "" if field.default in (None, "") else f" [{field.default}{note(field.name)}]"
         text = (helps.get(field.name, "") + default).replace("%", "%%")
         parser.add_argument(f"--{field.name}", help=text, **options)
-    given = vars(parser.parse_args(argv))
+    return checked(settings, vars(parser.parse_args(argv)))
+
+
+def checked(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if type(value) in (int, float):
             if not abs(value) < 2**63:
@@ -77,7 +86,8 @@ def parse(
 
 def say(message: str) -> None:
     """Progress goes to standard error, so that standard output holds only results."""
-    print(message, file=sys.stderr, flush=True)
+    if RANK == 0:
+        tqdm.write(message, file=sys.stderr)
 
 
 def run(main: Callable[[], None]) -> None:
@@ -114,5 +124,4 @@ def launch() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         say(f"usage: nanodlm {'|'.join(COMMANDS)} [--help]")
         sys.exit(0 if sys.argv[1:] in (["--help"], ["-h"]) else 2)
-    sys.path.insert(0, str(ROOT))
-    runpy.run_path(str(ROOT / f"{sys.argv.pop(1)}.py"), run_name="__main__")
+    run(importlib.import_module(f"nanodlm.{sys.argv.pop(1)}").main)

@@ -15,8 +15,7 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-import checkpoint
-import pretrained
+from nanodlm import checkpoint, pretrained
 
 Encoder = Callable[[Tensor, Tensor], Tensor]  # tokens and mask (B, L) -> latents (B, L, C)
 CACHE_LIMIT = 2**29  # the most numbers to keep: 1 GB in float16

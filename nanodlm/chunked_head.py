@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 CPU_ROWS, GPU_ROWS = 128, 1024  # compiled, a loss holds far fewer copies, so it takes 4 times more
 
@@ -57,10 +58,19 @@ class HeadLoss:
             features, bias = features.to(dtype), F.pad(bias, (0, extra))
             weight = F.pad(weight, (0, 0, 0, extra))
         chunks = list(zip(*(tensor.split(self.rows) for tensor in (features, *args))))
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not self.learns(features, args):
             return Chunked.apply(features, weight, bias, self.both, chunks)
-        sums = [self.total(F.linear(rows, weight, bias), *rest) for rows, *rest in chunks]
-        return torch.stack(sums).sum()
+
+        def total(rows: Tensor, *rest: Tensor) -> Tensor:
+            return self.total(F.linear(rows, weight, bias), *rest)
+
+        # Autograd reaches any parameter, at the price of making each chunk's logits twice.
+        return torch.stack([checkpoint(total, *c, use_reentrant=False) for c in chunks]).sum()
+
+    def learns(self, features: Tensor, args: tuple[Tensor, ...]) -> bool:
+        """Whether anything but the logits needs a gradient, as a loss's own parameter does."""
+        logits = features.new_zeros(len(features[:1]), self.head.out_features)
+        return self.total(logits, *(arg[:1] for arg in args)).requires_grad
 
 
 class Chunked(torch.autograd.Function):

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import data
-import pretrained
+from nanodlm import data, pretrained
 
 Vocabulary = dict[int, str]  # the full tokenizer's id -> its bytes as Latin-1, in our ids' order
 T5_UNKNOWN = 2

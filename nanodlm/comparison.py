@@ -6,9 +6,9 @@ from itertools import islice
 import numpy as np
 
 import metrics
-import show
 from config import Config
-from corpus import Corpus
+from nanodlm import show
+from nanodlm.corpus import Corpus
 
 REAL_TEXTS = 4000
 

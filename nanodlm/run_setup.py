@@ -2,23 +2,27 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import checkpoint
+import filelock
+import torch
+
 import config
-import runtime
-import zoo
-from cli import say
 from config import Config
-from corpus import Corpus
+from nanodlm import checkpoint, fables, loading, renamed, runtime
+from nanodlm.cli import say
+from nanodlm.corpus import Corpus
+from nanodlm.runtime import RANK, WORLD
 
 # These change nothing about the weights, so they are left out of a folder's name.
 UNNAMED = config.FREE - {"max_steps", "data"} | {"preset", "loss"}
 
 
-def settle(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
+def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     """The run's settings, and the checkpoint that it starts from, if any."""
     device = runtime.pick_device(flags.get("device", "auto"))
     if "data" in flags:
@@ -44,7 +48,7 @@ def folder_name(c: Config, flags: dict[str, Any]) -> str:
 
 
 def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
-    source, content = zoo.read(flags["init_from"])
+    source, content = loading.read(flags["init_from"])
     if source.flow != (flags.get("loss", source.loss) == "flow"):
         raise ValueError(f"{flags['init_from']} is a {source.loss} model: drop --loss")
     for name in sorted(config.INHERITED & flags.keys()):
@@ -60,7 +64,7 @@ def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     if source.ctr_lambda and "ctr_lambda" not in flags:
         say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={source.ctr_lambda}")
     start = {"model": content["ema"], "ema": content["ema"]}
-    return c, start | {key: content[key] for key in zoo.FROZEN if key in content}
+    return c, start | {key: content[key] for key in loading.FROZEN if key in content}
 
 
 def changes(c: Config, flags: dict[str, Any]) -> list[str]:
@@ -74,13 +78,13 @@ def resumed(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     else:  # the newest run that fits; failing that the newest, so as to say how it differs
         runs = [
             (bool(changes(c, flags)), flags.get("data", c.data) != c.data, index, folder)
-            for index, (folder, c, _) in enumerate(zoo.local_runs())
+            for index, (folder, c, _) in enumerate(loading.local_runs())
         ]
         folder = min(runs)[-1] if runs else Path("out")
     path = folder / "ckpt.pt"
     if not path.exists():
         raise FileNotFoundError(f"no run to resume in {folder}: set --out_dir, or drop --resume")
-    c, content = zoo.read(str(path))
+    c, content = loading.read(str(path))
     checkpoint.require(content, path, "model", "optimisers", "tokens")
     if changed := changes(c, flags):
         raise ValueError(
@@ -89,3 +93,55 @@ def resumed(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     c = replace(replace(c, **flags), out_dir=str(folder))
     config.check(c, flags)
     return c, content
+
+
+def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
+    """Say what is about to happen, or refuse it, before anything is downloaded."""
+    if c.batch_size % WORLD:
+        raise ValueError(f"--batch_size={c.batch_size} must be a multiple of {WORLD} processes")
+    rows = min(c.micro_batch, c.batch_size)
+    state = 20 * c.width * (12 * c.width * c.depth + c.vocab_size)  # five float32 copies
+    activations = c.length * (32 * rows * c.width * c.depth + 32 * c.batch_size)
+    remedy = "lower --micro_batch, --length, --width or --depth"
+    runtime.require_memory(state + activations, device, "this run", remedy)
+    with torch.device("meta"):
+        count = sum(p.numel() for p in loading.build(c).parameters())
+    other = "--preset=tiny suits a laptop" if c.preset == "paper" else "--preset=paper needs a GPU"
+    say(f"preset {c.preset} ({other}): {c.loss} loss, {count:,} parameters, on {device}")
+    downloads = ["t5-small, 242 MB"] if c.t5 else []
+    if corpus.hub:
+        size = f"{c.max_docs:,} documents" if c.max_docs else corpus.hub.download
+        downloads.append(f"{corpus.hub.id}, {size} (--max_docs limits it)")
+    say(f"data {c.data}; to download, unless cached: {'; '.join(downloads) or 'nothing'}")
+    if corpus.toy:
+        say(fables.NOTE)
+    if corpus.hub and corpus.evaluation_only:
+        say(f"note: {c.data} is only a {corpus.hub.split} split; a hub id gives the train split")
+    if c.ctr_lambda:
+        weight = c.ctr_lambda * c.ctr_scale
+        say(
+            f"CTR-Reg weight {weight:.3g} = ctr_lambda {c.ctr_lambda} x ctr_scale {c.ctr_scale:.4g}"
+        )
+
+
+@contextmanager
+def locked_folder(c: Config) -> Iterator[None]:
+    """Keep other runs out of this run's folder, and this run out of theirs."""
+    if RANK > 0:  # the first process holds the lock for all
+        yield
+        return
+    path = Path(c.out_dir) / "ckpt.pt"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path.with_name(".lock"), timeout=0).acquire()
+    except filelock.Timeout:
+        raise ValueError(f"a run is training in {c.out_dir}: choose another --out_dir") from None
+    with lock:
+        if not c.resume and path.exists():
+            earlier = loading.read(str(path))[1]
+            if earlier["step"] > 0 or "optimisers" not in earlier:
+                raise ValueError(f"{path} exists: add --resume, or choose another --out_dir")
+        yield
+
+
+__getattr__ = renamed.finder("run_setup")

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # by torchrun
+
 
 def pick_device(name: str) -> torch.device:
-    present = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
+    present = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
     if torch.cuda.is_available():
         present += ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
     if name == "auto":
@@ -29,6 +31,23 @@ def pick_precision(name: str, device: torch.device) -> str:
     if name == "auto":
         return "bf16" if native else "float32"
     return name
+
+
+def training_device(name: str, precision: str) -> torch.device:
+    """Under torchrun, each process has a GPU of its own."""
+    device = pick_device(name)
+    if WORLD > 1 and device.type == "cuda":
+        device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    if pick_precision(precision, device) == "bf16" and device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32, for Muon
+    return device
+
+
+def across_processes(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    if WORLD == 1:
+        return module
+    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return torch.nn.parallel.DistributedDataParallel(module)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

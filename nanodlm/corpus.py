@@ -8,14 +8,15 @@ import csv
 import hashlib
 import json
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fables
+from nanodlm import fables
+from nanodlm.cli import say
+from nanodlm.imports import ROOT
 
-SHIPPED = {"andersen": Path(__file__).parent / "assets" / "andersen.jsonl"}
+SHIPPED = {"andersen": ROOT / "assets" / "andersen.jsonl"}
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # what a byte that is not UTF-8 is read as
 Rules = list[tuple[str, str]]
 
@@ -71,7 +72,7 @@ def lines(path: Path, limit: int = -1) -> Iterator[str]:
         while line := file.readline(limit):
             if NOT_TEXT.search(line):
                 raise ValueError(f"{path}, line {number} is not UTF-8 text: save the file as UTF-8")
-            number += line.endswith("\n")
+            number += line.count("\n")
             yield line
 
 
@@ -233,8 +234,7 @@ class Corpus:
     def documents(self) -> Iterator[Iterable[str]]:
         """One for each row of a table, and one for each whole .txt file."""
         if self.ignored:
-            note = f"not read, as not text: {self.ignored[0]} ({len(self.ignored)} such in all)"
-            print(note, file=sys.stderr)
+            say(f"not read, as not text: {self.ignored[0]} ({len(self.ignored)} such in all)")
         for path in self.files:
             if path.suffix.lower() == ".txt":
                 yield lines(path, 2**16)

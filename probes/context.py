@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,20 +14,15 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-import ace
-import data
-import fables
-import generate
-import journal
 import metrics
-import pretrained
-import runtime
-import zoo
-from cli import say
-from corpus import Corpus
+import sample
+from config import Device, Precision
 from flow_sc import Feedback
-from generate import Sample, Sampler
-from zoo import Model
+from nanodlm import data, fables, fingerprint, jsonl, loading, pretrained, renamed, runtime
+from nanodlm.cli import say
+from nanodlm.corpus import Corpus
+from nanodlm.loading import Model
+from sample import Sample, Sampler
 
 EXTRA_METRICS = ("nonwords", "bleu", "cola", "mauve")
 REAL_ROWS = 1000  # the human bar is calibrated on this many, if the corpus has them
@@ -52,14 +47,17 @@ class Settings(Sampler):
     words: int = 0  # cut texts to this many words, to compare at one length
     n: int = 4  # the n of seq-rep-n in the rep_ columns; the bar stays at 4
     bar: float | None = None  # the accepted seq-rep-4; else from real text, else 0.0192
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
-    precision: Literal["auto", "bf16", "float32"] = "auto"  # auto is bf16 on a GPU that has it
+    device: Device = "auto"
+    precision: Precision = "auto"
     compile: bool = False  # use torch.compile, which pays on long jobs
 
     POSITIVE = (*Sampler.POSITIVE, "eval_size", "n")
 
 
-class Lab:
+@renamed.method(surprises="text_nll")
+class ProbeContext:
+    """Each probe takes one, as `lab`."""
+
     def __init__(self, s: Settings, models: list[Model], given: Iterable[str] = ()) -> None:
         self.s, self.models, self.device = s, models, runtime.pick_device(s.device)
         self.given, self.swept = set(given), False  # the flags typed; whether --sweep was read
@@ -80,8 +78,8 @@ class Lab:
 
     def extras(self) -> set[str]:
         names = set(EXTRA_METRICS if self.s.metrics == "all" else self.s.metrics.split(",")) - {""}
-        for name in names - set(EXTRA_METRICS):
-            raise ValueError(f"--metrics has no {name}: give all, or of {','.join(EXTRA_METRICS)}")
+        if unknown := names - set(EXTRA_METRICS):
+            raise ValueError(f"--metrics has no {min(unknown)}: give all, or of {EXTRA_METRICS}")
         return names
 
     def progress(self, items: Iterable[Any], label: str) -> Iterable[Any]:
@@ -110,13 +108,13 @@ class Lab:
         path = Path("out/cache") / f"samples-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            rows = journal.read(path := path.with_suffix(".jsonl"))
-            journal.keep(path, len(rows))
+            rows = jsonl.read(path := path.with_suffix(".jsonl"))
+            jsonl.keep(path, len(rows))
             label = " ".join([model.name, *(f"{k}={v}" for k, v in changes.items())])[-50:]
-            for new in generate.samples(model, s, rule and rule[1], start=len(rows), label=label):
+            for new in sample.samples(model, s, rule and rule[1], start=len(rows), label=label):
                 pooled = None if new.pooled is None else new.pooled.tolist()
                 rows.append({"text": new.text, "tokens": new.tokens, "pooled": pooled})
-                journal.append(path, rows[-1:])
+                jsonl.append(path, rows[-1:])
         return [
             Sample(row["text"], row["tokens"], row["pooled"] and torch.tensor(row["pooled"]))
             for row in rows[: s.num_samples]
@@ -124,20 +122,22 @@ class Lab:
 
     def draw(self, model: Model, sampler: Sampler) -> list[Sample]:
         """Under this sampler, whatever the flags say."""
-        return Lab(Settings(**vars(self.s) | vars(sampler)), []).samples(model)
+        return ProbeContext(Settings(**vars(self.s) | vars(sampler)), []).samples(model)
 
     def direction(self, model: Model) -> Tensor:
-        return generate.direction(model, self.s, self.draw)
+        return sample.direction(model, self.s, self.draw)
 
     def steered(self, model: Model, d: Tensor, **changes: Any) -> list[Sample]:
-        dose = generate.dose(model, replace(replace(self.s, ace_lambda=self.ace_lambda), **changes))
-        rule = ("ACE", dose, d), lambda _: ace.steer(d.to(model.device), dose)
+        s, d = replace(replace(self.s, ace_lambda=self.ace_lambda), **changes), d.to(model.device)
+        dose, size = sample.dose(model, s), (model.config.length, s.total_steps(model))
+        variant = fingerprint.departure(sample.steering(model, s, d), dose * d, *size)
+        rule = ("ACE", dose, d, *variant), lambda _: sample.steering(model, s, d)
         return self.samples(model, rule, **changes)
 
     def unsteered(self, model: Model) -> tuple[Tensor, Tensor]:
         """The pooled feedback and the ranking from which d is estimated."""
-        found = self.draw(model, generate.estimator(self.s.direction_samples, self.s.batch_size))
-        return generate.pooled(found), generate.ranking(found)
+        found = self.draw(model, sample.estimator(self.s.direction_samples, self.s.batch_size))
+        return sample.pooled(found), sample.ranking(found)
 
     def embeddings(self, model: Model) -> Tensor:
         """Each token's latent, (K, C). For T5, that of the token standing alone."""
@@ -152,7 +152,7 @@ class Lab:
             limit = s.max_docs if s.max_docs is not None else 0 if s.data else c.max_docs
             if corpus.hub:
                 say(f"real text: {corpus.hub.id}, {corpus.hub.download} (--max_docs limits it)")
-            yield corpus, zoo.tokens_of(corpus, model.tokenizer, limit)
+            yield corpus, loading.tokens_of(corpus, model.tokenizer, limit)
 
     def held_out(self, model: Model) -> Iterator[tuple[str, Tensor]]:
         """Each corpus's name and sequences: its validation split if any model trained on it."""
@@ -172,13 +172,13 @@ class Lab:
             rows = data.Sequences(stream, c.length, eos, not c.flow, corpus.source)
             spread = rows.spread(max(REAL_ROWS, self.s.num_samples))[0]
             spread = spread[torch.randperm(len(spread), generator=runtime.seeded("real"))]
-            self.kept["real", model.name] = [generate.to_sample(model, r) for r in spread.tolist()]
+            self.kept["real", model.name] = [sample.to_sample(model, r) for r in spread.tolist()]
         return self.kept["real", model.name][: count or self.s.num_samples]
 
     def bar(self, model: Model) -> float:
         if self.s.bar is not None:
             return self.s.bar
-        return metrics.human_bar(sample.text for sample in self.real(model, REAL_ROWS))
+        return metrics.human_bar(item.text for item in self.real(model, REAL_ROWS))
 
     def texts(self, source: str, limit: int | None = None) -> list[dict[str, Any]]:
         if not source:
@@ -188,11 +188,11 @@ class Lab:
         return rows
 
     def logs(self) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-        folders = split_names(self.s.ckpt) or [str(run[0]) for run in zoo.local_runs()]
+        folders = split_names(self.s.ckpt) or [str(run[0]) for run in loading.local_runs()]
         for folder in folders or ["out"]:
             if not (path := Path(folder) / "log.jsonl").exists():
                 raise FileNotFoundError(f"no {path}: give --ckpt the folders of training runs")
-            yield folder, journal.read(path)
+            yield folder, jsonl.read(path)
 
     # Scores
 
@@ -201,7 +201,7 @@ class Lab:
         name, presets = self.s.scorer, [model.config.preset for model in self.models]
         if name == "auto":
             large = "paper" in presets if presets else self.device.type == "cuda"
-            name = "openai-community/gpt2" + "-large" * large
+            name = "openai-community/gpt2-large" if large else "openai-community/gpt2"
             say(f"scoring with {name}, a download of {3.2 if large else 0.5} GB; see --scorer")
         return None if name == "none" else pretrained.Scorer(name, self.device)
 
@@ -210,23 +210,23 @@ class Lab:
             raise ValueError("this needs a language model: drop --scorer=none")
         return self.scorer
 
-    def surprises(self, texts: list[str]) -> np.ndarray:
+    def text_nll(self, texts: list[str]) -> np.ndarray:
         scorer, new = self.needed_scorer(), sorted(set(texts) - self.scored.keys(), key=len)
         for start in self.progress(range(0, len(new), 64), "scoring"):
             encoded = list(map(scorer.encode, group := new[start : start + 64]))
             # Only on request: bf16 moves a perplexity by about 1%.
             with runtime.autocast(self.device, self.s.precision):
-                totals = metrics.surprises(encoded, scorer.surprise, scorer.window)
+                totals = metrics.text_nll(encoded, scorer.surprise, scorer.window)
             self.scored.update(zip(group, totals))
         return np.array([self.scored[text] for text in texts]).reshape(-1, 2)
 
     def measure(self, texts: list[str], tokens: list[list[int]], bar: float) -> dict[str, Any]:
-        totals = self.surprises(texts) if self.scorer else None
+        totals = self.text_nll(texts) if self.scorer else None
         row = metrics.summary(texts, tokens, bar, totals, self.s.n)
         return row | ({"scorer": self.scorer.name} if self.scorer else {})
 
     def score(self, model: Model, found: list[Sample]) -> dict[str, Any]:
-        texts, tokens = [sample.text for sample in found], [sample.tokens for sample in found]
+        texts, tokens = [item.text for item in found], [item.tokens for item in found]
         row = self.measure(texts, tokens, self.bar(model))
         if model.config.data == "fables":
             verdicts = [verdict for text in texts for verdict in fables.grammatical(text)]
@@ -258,3 +258,6 @@ class Lab:
 def split_names(names: str) -> list[str]:
     """At commas, unless the whole is a path."""
     return [names] if names and Path(names).exists() else [n for n in names.split(",") if n]
+
+
+Lab = ProbeContext  # its name in earlier releases

@@ -1,0 +1,46 @@
+"""Lets the root's files say `import model`, and still be installed beside somebody's own model.py.
+
+Where `import usdm` finds our file, as in the checkout, `nanodlm.usdm` is that same module. Anywhere
+else the file is loaded only as `nanodlm.usdm`, and our own `import usdm` is sent there.
+"""
+
+import builtins
+import importlib
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+PACKAGE = Path(__file__).resolve().parent
+ROOT = PACKAGE / "root" if (PACKAGE / "root").is_dir() else PACKAGE.parent  # a wheel has it inside
+FLAT = {"probes", *(path.stem for path in ROOT.glob("*.py"))}
+
+
+def our_import(name: str, scope: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
+    if name.partition(".")[0] in FLAT and not level:
+        return importlib.__import__(f"nanodlm.{name}", fromlist=names or ["__name__"])
+    return builtins.__import__(name, scope, None, names, level)
+
+
+class Loader(SourceFileLoader):
+    def exec_module(self, module: Any) -> None:
+        name = self.name.removeprefix("nanodlm.")
+        found = PathFinder.find_spec(top := name.partition(".")[0])
+        origin = Path(found.origin).resolve() if found and found.origin else None
+        if origin in (ROOT / f"{top}.py", ROOT / top / "__init__.py"):
+            sys.modules[self.name] = importlib.import_module(name)
+        else:
+            module.__builtins__ = vars(builtins) | {"__import__": our_import}
+            super().exec_module(module)
+
+
+class Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("nanodlm.") else None
+        if spec and spec.origin:
+            spec.loader = Loader(name, spec.origin)
+        return spec
+
+
+sys.modules["nanodlm"].__path__ = [str(PACKAGE), str(ROOT), str(ROOT / "compat")]
+sys.meta_path.insert(0, Finder())

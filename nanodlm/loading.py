@@ -1,0 +1,186 @@
+"""From a checkpoint's name to a model that is ready to run."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import usdm
+from config import GPT2_VOCAB, Config
+from model import ELF, DiT
+from nanodlm import checkpoint, cli, data, pretrained, runtime, t5_latents, vocabulary
+from nanodlm.corpus import Corpus
+from nanodlm.imports import ROOT
+
+ASSETS = ROOT / "assets"
+DEMOS = ("demo-duo", "demo-duo-ctr", "demo-flow")
+FROZEN = ("vocabulary", "table", "projection")  # made from the data once; the weights rely on them
+
+
+def build(c: Config) -> DiT | ELF:
+    if c.flow:
+        return ELF(c.vocab_size, c.width, c.depth, c.heads, c.channels, c.bottleneck)
+    net = DiT(c.vocab_size, c.width, c.depth, c.heads, c.cond_width, c.dropout)
+    if c.local_init:
+        net.start_local()
+    return net
+
+
+def restore(net: DiT | ELF, weights: dict[str, Tensor], name: object) -> None:
+    """A strict load that names the first thing wrong."""
+    wanted = net.state_dict()
+    for key in [*wanted, *weights]:
+        if key not in wanted or key not in weights:
+            problem = f"lacks the weight {key}" if key in wanted else f"has a stray weight {key}"
+        elif weights[key].shape != wanted[key].shape or not weights[key].isfinite().all():
+            problem = f"has a {key} that is not finite or of the wrong shape"
+        else:
+            continue
+        raise ValueError(f"{name} {problem}: use another copy of the checkpoint")
+    net.load_state_dict(weights)
+
+
+def tokenizer_for(c: Config, fitted: vocabulary.Vocabulary | None = None) -> data.Tokenizer:
+    if fitted:
+        return vocabulary.FittedT5(fitted) if c.t5 else vocabulary.Fitted(fitted)
+    if c.t5:
+        return pretrained.T5Tokenizer()
+    return data.BPE(c.vocab_size if 257 <= c.vocab_size < GPT2_VOCAB else GPT2_VOCAB)
+
+
+def schedule_for(c: Config) -> usdm.Schedule:
+    return usdm.geometric if c.scores else usdm.log_linear
+
+
+def nelbo_for(c: Config) -> Callable[..., Tensor]:
+    """The bound on the likelihood, whatever loss the run trains on."""
+    return usdm.sedd_loss if c.scores else usdm.duo_loss
+
+
+def tokens_of(corpus: Corpus, tokenizer: data.Tokenizer, max_docs: int = 0) -> data.Tokens:
+    held_out_docs = corpus.hub.held_out_docs if corpus.hub else 0
+    return data.prepare(corpus.documents(), corpus.key(), tokenizer, max_docs, held_out_docs)
+
+
+@dataclass
+class Model:
+    """A network for inference, with everything that belongs to it."""
+
+    name: str
+    config: Config
+    net: DiT | ELF
+    tokenizer: data.Tokenizer
+    precision: str = "float32"
+    stored: dict[str, Any] = dataclasses.field(default_factory=dict)  # the rest of the checkpoint
+    forward: Callable[..., Any] | None = None  # the network compiled, if it is
+
+    @property
+    def device(self) -> torch.device:
+        return self.net.head.weight.device
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return checkpoint.digest(self.net.state_dict())
+
+    @torch.no_grad()
+    def __call__(self, *inputs: Tensor) -> Any:
+        with runtime.autocast(self.device, self.precision):
+            return (self.forward or self.net)(*inputs)
+
+    @torch.no_grad()
+    def head(self, features: Tensor) -> Tensor:
+        """Always in float32: bf16 would round logits to steps of 0.06 and more."""
+        return self.net.head(features.float())
+
+    def sample(self, **flags: Any) -> list[Any]:
+        """Samples, each with `text` and `tokens`. The keywords are sample.py's flags."""
+        import sample  # it imports this file
+
+        s, model = sample.settings({"compare": False} | cli.checked(sample.Settings, flags)), self
+        if flags.keys() & {"ckpt", "device", "precision"}:
+            model = load(s.ckpt or self.name, flags.get("device", str(self.device)), s.precision)
+        sample.check(model, s, flags)
+        return sample.write(model, s, printing=False)
+
+    def embeddings(self) -> Tensor:
+        """Each token's latent in a flow, (K, C). For T5, that of the token standing alone."""
+        if "table" not in self.stored:
+            encoder = t5_latents.encoder(self.stored, self.device)
+            tokens = torch.arange(self.config.vocab_size, device=self.device)[:, None]
+            parts = [encoder(ids, ids >= 0)[:, 0] for ids in tokens.split(4096)]
+            self.stored["table"] = torch.cat(parts).cpu()
+        return self.stored["table"].float().to(self.device)
+
+
+def locate(name: str) -> Path:
+    """The file behind a demo's name, a run folder, a release's folder or a hub id."""
+    path = ASSETS / f"{name}.pt" if name in DEMOS else Path(name).expanduser()
+    if not path.exists():
+        local = path.parent.is_dir() or path.suffix in (".pt", ".ckpt", ".safetensors")
+        if local or not re.fullmatch(r"(?!out/)\w[\w-]*/[\w.-]+", name):
+            choices = f"a run folder, a file, a hub id or {', '.join(DEMOS)}"
+            raise FileNotFoundError(f"no checkpoint {name}: give {choices}")
+        path = pretrained.download(name)
+    if path.is_dir():
+        names = sorted(str(file.relative_to(path)) for file in path.glob("**/*") if file.is_file())
+        return path / (
+            "ckpt.pt" if "ckpt.pt" in names else pretrained.weights_file(names) or "ckpt.pt"
+        )
+    return path
+
+
+def read(name: str) -> tuple[Config, dict[str, Any]]:
+    """A checkpoint's settings, and all that it holds. Released weights are converted."""
+    path = locate(name)
+    content: Any
+    if path.suffix == ".safetensors":
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        try:
+            content = load_file(path)
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged ({error}): download it again") from None
+    else:
+        content = checkpoint.read(path)
+    if isinstance(content, dict) and not content.keys() & {"format", "config"}:
+        try:
+            content = pretrained.convert(content, path.parent)
+        except KeyError as missing:
+            raise ValueError(f"{path} lacks {missing}: give nanoDLM, DUO or ELF weights") from None
+    checkpoint.require(content, path, "config", "step", "ema")
+    if unknown := content["config"].keys() - Config.__dataclass_fields__.keys():
+        raise ValueError(f"{path} sets {min(unknown)}, from a newer nanoDLM: upgrade to open it")
+    return Config(**content["config"]), content
+
+
+def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
+    """The averaged weights of any checkpoint."""
+    place = runtime.pick_device(device)
+    precision = runtime.pick_precision(precision, place)
+    config, content = read(name)
+    if config.fit_vocab:
+        checkpoint.require(content, Path(name), "vocabulary")
+    net = build(config)
+    restore(net, content["ema"], name)
+    net = net.to(place).eval().requires_grad_(False)
+    stored = {k: v for k, v in content.items() if k in ("step", "tokens", "direction", *FROZEN)}
+    tokenizer = tokenizer_for(config, content.get("vocabulary"))
+    return Model(name, config, net, tokenizer, precision, stored)
+
+
+def local_runs() -> Iterator[tuple[Path, Config, int]]:
+    """Each run folder directly under out/, newest first, with its settings and step."""
+    for path in sorted(Path("out").glob("*/ckpt.pt"), key=lambda path: -path.stat().st_mtime_ns):
+        try:
+            config, content = read(str(path))
+        except (ValueError, OSError) as error:
+            cli.say(f"skipping {path.parent}: {error}")
+            continue
+        yield path.parent, config, content["step"]
