@@ -64,7 +64,8 @@ def corrupt(x: Tensor, gamma: Tensor, K: int, generator: Generator) -> tuple[Ten
     # The largest of n uniforms is U^(1/n); the next is the largest of n - 1 below it; and so on.
     exponential = torch.empty(shape, device=device).exponential_(generator=generator)
     log_cdf = -(exponential / (K - 1 - torch.arange(TOP_K, device=device))).cumsum(-1)
-    wrong = -noise * ndtri((-log_cdf.expm1()).clamp(1e-30, 1 - 1e-7))  # by the upper tail
+    upper_tail = (-log_cdf.expm1()).clamp(1e-30, 1 - 1e-7)
+    wrong = -noise * ndtri(upper_tail.cpu() if x.is_mps else upper_tail).to(device)  # MPS lacks it
     clean = signal + noise * torch.randn((*x.shape, 1), generator=generator, device=device)
 
     ids = x[..., None]
@@ -76,3 +77,9 @@ def corrupt(x: Tensor, gamma: Tensor, K: int, generator: Generator) -> tuple[Ten
 
     values, order = torch.cat([clean, wrong], -1).topk(TOP_K, -1)
     return ids.gather(-1, order), (values / TEMPERATURE).softmax(-1)
+
+
+def as_blend(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Plain tokens in the shapes of `corrupt`, so that nothing is compiled again when it ends."""
+    ids = torch.nn.functional.pad(z[..., None], (0, k - 1))
+    return ids, (torch.arange(k, device=z.device) == 0).float().expand_as(ids)

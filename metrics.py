@@ -46,9 +46,13 @@ def entropy(tokens: Sequence[Hashable]) -> float:
     )
 
 
+def percentile_95(values: Any) -> float:
+    return float(np.percentile(values, 95))
+
+
 def human_bar(reference: Iterable[str]) -> float:
     """The seq-rep-4 that 95% of real texts stay within. Cut them to the samples' length first."""
-    return float(np.percentile([seq_rep(text) for text in reference], 95))
+    return percentile_95([seq_rep(text) for text in reference])
 
 
 def is_clean(text: str, bar: float = PAPER_BAR) -> bool:
@@ -141,7 +145,7 @@ def summary(
     row |= estimate("entropy", [entropy(tokens[i]) for i in kept])
     row |= estimate("rep_mean", repetition)
     row |= estimate("rep_median", repetition, np.median)
-    row |= estimate("rep_p95", repetition, lambda values: np.percentile(values, 95))
+    row |= estimate("rep_p95", repetition, percentile_95)
     row |= estimate("rep_over_5", repetition > 0.05)
     row |= estimate("accept", clean)
     if totals is not None:

@@ -14,16 +14,18 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import probes
 import sample
-from nanodlm import cli, figures, loading, runtime
+from nanodlm import cli, data, figures, files, loading, runtime
 from nanodlm.loading import Model
 from probes import PROBES, Probe
 from probes.context import ProbeContext, Settings, split_names
+from probes.flags import check as check_read
 
 DEFAULTS = {"uniform": "demo-duo,demo-duo-ctr", "flow": "demo-flow", "": ""}
 
@@ -79,20 +81,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     if name not in PROBES:
         raise ValueError(f"no probe {name!r}: the first argument is one of {', '.join(PROBES)}")
     sample.check_flags(flags)
+    check_read(name, flags)
     s, probe = Settings(**flags), PROBES[name]
-    lab = ProbeContext(s, load_models(name, s, flags), flags)
+    models = load_models(name, s, flags)
+    if any(model.config.flow and model.config.preset == "paper" for model in models):
+        s = replace(s, num_samples=flags.get("num_samples", 1000))  # as in the ACE paper
+    lab = ProbeContext(s, models, flags)
     folder = Path(s.out_dir)
-    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (writable := os.access(folder, os.W_OK)) and "out_dir" in flags:
+        raise OSError(f"cannot write in {folder}: choose another --out_dir")
 
     rows = list(probe.run(lab))
-    if s.sweep and not lab.swept:
-        cli.say(f"note: {name} varies nothing, so --sweep had no effect")
     used = {m.name: {"step": m.stored["step"], "weights": m.digest} for m in lab.models}
     settings = {"format": 1, "probe": name, **asdict(lab.s), "checkpoints": used}
     settings |= {"steered_ace_lambda": lab.ace_lambda} if probe.family == "flow" else {}
-    (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / f"{name}.settings.json").write_text(json.dumps(settings, indent=1) + "\n")
-    print(figures.table(rows))
+    data.require_intact()
+    if not writable:
+        print(figures.table(rows))
+        cli.say(f"note: {folder} cannot be written, so nothing is kept: see --out_dir")
+        return
+    try:
+        print(figures.table(rows), flush=True)
+    finally:  # a closed pipe must not lose the files, nor a full disk the table
+        files.write_text(folder / f"{name}.jsonl", "".join(json.dumps(r) + "\n" for r in rows))
+        files.write_text(folder / f"{name}.settings.json", json.dumps(settings, indent=1) + "\n")
     if find_spec("matplotlib"):
         figures.save(folder / f"{name}.png", question(probe), rows, probe.panels, probes.REAL)
     else:

@@ -31,12 +31,14 @@ from nanodlm import (
     cli,
     comparison,
     fables,
+    files,
     fingerprint,
     jsonl,
     loading,
     pretrained,
     renamed,
     runtime,
+    scoring,
     show,
 )
 from nanodlm.cli import say
@@ -58,16 +60,17 @@ Draw = Callable[[Model, Sampler], list[Sample]]
 
 
 # ACE, Algorithm 1: draw plain samples, find the direction d, and subtract it from the feedback.
+# `samples` makes each batch's hook with `steering`, and runs it through `flow_states`.
 
 
 def estimate(model: Model, count: int, batch_size: int, draw: Draw | None = None) -> dict:
     """Find d. `draw` stands in for `samples`, for a caller that keeps them."""
-    plain = estimator(count, batch_size)
+    plain = estimation_settings(count, batch_size)
     label = f"finding ACE's direction from {count} samples"
     found = draw(model, plain) if draw else list(samples(model, plain, label=label))
     d = ace.direction(pooled(found), ranking(found))
     repeating = sum(metrics.seq_rep(sample.text) > 0 for sample in found)
-    return {"d": d, "samples": count, "repeating": repeating, "method": fingerprint.estimator()}
+    return {"d": d, "samples": count, "repeating": repeating, "method": fingerprint.of_direction()}
 
 
 def steering(model: Model, s: Sampler, d: Tensor | None = None) -> flow_sc.Feedback:
@@ -96,7 +99,7 @@ def dose(model: Model, s: Sampler) -> float:
     return s.ace_lambda * (model.config.ace_scale if s.ace_scale is None else s.ace_scale)
 
 
-def estimator(count: int, batch_size: int) -> Sampler:
+def estimation_settings(count: int, batch_size: int) -> Sampler:
     """Always the default settings: the paper finds that one direction serves them all."""
     return Sampler(count, batch_size, ESTIMATION_SEED)
 
@@ -119,10 +122,10 @@ def direction(model: Model, s: Sampler, draw: Draw | None = None) -> Tensor:
     if s.direction:
         path = Path(s.direction).expanduser()
         return checkpoint.load_direction(path, model.config.channels).to(model.device)
-    path = Path("out/cache") / f"direction-{model.digest}-{s.direction_samples}.pt"
     found = model.stored.get("direction", {})
-    if not fingerprint.is_current(found, s.direction_samples) and path.exists():
-        found = checkpoint.require(checkpoint.read(path), path, "d", "samples", "repeating")
+    if not fingerprint.is_current(found, s.direction_samples):
+        path = files.cache_folder() / f"direction-{model.digest}-{s.direction_samples}.pt"
+        found = checkpoint.read_cache(path, "d", "samples", "repeating")
     if not fingerprint.is_current(found, s.direction_samples):
         found = estimate(model, s.direction_samples, s.batch_size, draw)
         checkpoint.save(path, found)
@@ -154,15 +157,16 @@ def uniform_states(model: Model, s: Sampler, indices: range) -> Iterator[Tensor]
     for z in usdm.ancestral(model, head, z, K, steps, generators, schedule, scores, given):  # noqa: B020
         yield z
     yield from usdm.greedy_tail(
-        model, model.head, z, K, greedy, schedule, scores, given, s.keep_bonus, t
+        model, model.head, z, K, greedy, schedule, scores, given, bonus=s.keep_bonus, t=t
     )
 
 
 def template(model: Model, s: Sampler) -> Tensor:
     """The prompt's tokens, with -1 wherever the model is to write. (L,)."""
     length, eos = model.config.length, model.tokenizer.eos
+    # A word's token holds the space before it, so a space before what the model writes is dropped.
     tokens = [eos] if s.prompt or s.repair else []
-    parts = [s.repair] if s.repair else re.split(r" ?<gap:(\d{1,6})>", s.prompt)
+    parts = [s.repair] if s.repair else re.split(r" *<gap:(\d{1,6})>", s.prompt.rstrip(" "))
     for index, part in enumerate(parts):
         if not s.repair and "<gap" in part:
             raise ValueError("a gap in --prompt needs its size in tokens: write it as <gap:5>")
@@ -205,8 +209,8 @@ def flow_batch(
     for step, state in enumerate(flow_states(model, s, indices, feedback), 1):
         means.append(state.p.mean(1, keepdim=True))
         seen(step, functools.partial(decode, state.x_hat))
-    feedbacks = list(ace.pool(means).cpu()) if len(means) > 1 else [None] * len(indices)
-    return [to_sample(model, *pair) for pair in zip(decode(state.z).tolist(), feedbacks)]
+    pools = list(ace.pool(means).cpu()) if len(means) > 1 else [None] * len(indices)
+    return [to_sample(model, *pair) for pair in zip(decode(state.z).tolist(), pools)]
 
 
 def samples(
@@ -271,10 +275,9 @@ def announce_ace(model: Model, s: Settings) -> None:
         )
 
 
-def summary(found: list[Sample], scorer: pretrained.Scorer | None) -> str:
-    texts, totals = [sample.text for sample in found], None
-    if scorer:
-        totals = metrics.text_nll(list(map(scorer.encode, texts)), scorer.surprise, scorer.window)
+def summary(found: list[Sample], scorer: pretrained.Scorer | None, precision: str = "auto") -> str:
+    texts = [sample.text for sample in found]
+    totals = scoring.text_nll(texts, scorer, scorer.device, precision) if scorer else None
     row = metrics.summary(texts, [sample.tokens for sample in found], totals=totals)
     parts = [f"{row['n']} samples"]
     if row["skipped"]:
@@ -323,11 +326,13 @@ def write(model: Model, s: Settings, printing: bool) -> list[Sample]:
     if s.gif:
         watcher.save_gif(Path(s.gif))
     if printing or scorer:
-        say(summary(found, scorer))
+        counted = scoring.counted_tokens(model.config, found)
+        say(summary([Sample(f.text, ids) for f, ids in zip(found, counted)], scorer, s.precision))
     if s.ace_lambda and s.compare:
         label = "the same seeds, unsteered (--compare=False skips this)"
         plain = samples(model, replace(s, ace_lambda=0), label=label)
-        say(comparison.report(model.config, [p.text for p in plain], [f.text for f in found]))
+        texts = [p.text for p in plain], [f.text for f in found]
+        print(comparison.report(model.config, *texts), file=sys.stderr)  # it may be in colour
     return found
 
 
@@ -340,12 +345,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     say(f"{model.name}: {model.config.loss}, {size:,} parameters, {steps} steps on {model.device}")
     if model.config.data == "fables":
         say(fables.NOTE)
+    if s.keep_bonus and not (s.greedy_steps or s.repair):
+        say("note: --keep_bonus acts only in greedy steps: add --greedy_steps")
     if s.ace_lambda:
         announce_ace(model, s)
     write(model, s, printing=True)
 
 
-__getattr__ = renamed.finder("sample")
+__getattr__ = renamed.finder("sample")  # names from earlier releases
 
 if __name__ == "__main__":
     cli.run(main)

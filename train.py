@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import ace
@@ -34,18 +33,19 @@ from nanodlm import (
     checkpoint,
     cli,
     data,
+    held_out,
     loading,
     optim,
     renamed,
     run_setup,
     runtime,
+    scoring,
     training_data,
 )
 from nanodlm.chunked_head import HeadLoss
-from nanodlm.cli import say
+from nanodlm.cli import RANK, WORLD, say
 from nanodlm.corpus import Corpus
 from nanodlm.progress import Progress
-from nanodlm.runtime import RANK, WORLD
 from nanodlm.t5_latents import Encoder
 from usdm import to_device
 
@@ -78,7 +78,6 @@ def token_loss(name: str, ctr_lambda: float) -> Callable[..., Tensor]:
 # so the gradient does not depend on the split. `forward` runs the network, and gives the loss.
 
 
-@renamed.method(deal="micro_batches")
 class Uniform(nn.Module):
     def __init__(self, net: DiT | ELF, c: Config) -> None:
         super().__init__()
@@ -93,16 +92,14 @@ class Uniform(nn.Module):
         c, device = self.config, self.net.head.weight.device
         x, generator = to_device(x, device), runtime.seeded(key, step, device=device)
         t = usdm.stratified_times(len(x), runtime.seeded(key, step, "t")).double()
-        if step < c.curriculum_steps:  # each position shows a weighted blend of a few ids
+        if step >= c.curriculum_steps:
+            alpha, dalpha = (to_device(v.float(), device) for v in loading.schedule_for(c)(t))
+            z = usdm.corrupt(x, alpha[:, None], c.vocab_size, generator)
+            ids, weights = curriculum.as_blend(z, curriculum.TOP_K if c.curriculum else 1)
+        else:  # DUO's curriculum shows a weighted blend of a few ids, the first of which is z
             levels = curriculum.schedule(t, c.vocab_size)
             gamma, alpha, dalpha = (to_device(v.float(), device) for v in levels)
             ids, weights = curriculum.corrupt(x, gamma, c.vocab_size, generator)
-        else:
-            alpha, dalpha = (to_device(v.float(), device) for v in loading.schedule_for(c)(t))
-            ids = usdm.corrupt(x, alpha[:, None], c.vocab_size, generator)[..., None]
-            # After a curriculum, plain tokens keep its shapes, so that nothing is compiled again.
-            blanks = (0, curriculum.TOP_K - 1 if c.curriculum else 0)
-            ids, weights = F.pad(ids, blanks), F.pad(torch.ones_like(ids).float(), blanks)
         batch = x, ids, weights, alpha, dalpha
         return [(*(v[i::n].contiguous() for v in batch), x.numel()) for i in range(n)]
 
@@ -111,10 +108,10 @@ class Uniform(nn.Module):
     ) -> Tensor:
         """This micro-batch's part of the mean `token_loss` over the batch's `count` tokens."""
         features, z = self.trunk(ids, -alpha.log(), weights), ids[..., 0]
+        # token_loss(net.head(features), ...).sum(), without holding all the logits at once
         return self.head_loss(features, x, z, alpha[:, None], dalpha[:, None]) / count
 
 
-@renamed.method(deal="micro_batches")
 class Flow(nn.Module):
     def __init__(self, net: DiT | ELF, c: Config, encoder: Encoder, d: Tensor | None) -> None:
         super().__init__()
@@ -151,15 +148,16 @@ class Flow(nn.Module):
 
 
 def train(c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device) -> None:
+    """The loop. `Run`, below, holds the data, the network, its loss and its optimisers."""
     run, first = Run(c, start, corpus, device), start.get("step", 0)
     start.clear()  # frees the checkpoint's copy of the weights
     say(f"{len(run.tokens.train):,} tokens; step {first:,} of {c.max_steps:,}; in {c.out_dir}")
-    wrapped = runtime.across_processes(run.objective, device)
+    wrapped = runtime.across_processes(run.objective, device)  # itself, unless under torchrun
     progress = Progress(c, run.save, lambda: validate(run.ema, run.net, run.encoder, run.held_out))
 
     for step in progress.steps(first):  # between steps, it logs, validates, saves and heeds Ctrl-C
         batch = run.rows.batch(step, c.batch_size, c.seed)
-        loss = accumulate(c, run.objective, wrapped, batch, step)
+        loss = accumulate(c, run.objective, wrapped, batch, step)  # forward and backward
         grad_norm = nn.utils.clip_grad_norm_(run.objective.parameters(), c.clip)
         optim.step(run.optimisers, lr_scale=min(1, (step + 1) / max(c.warmup_steps, 1)))
         optim.update_average(run.ema.net, run.net, step + 1, c.ema_decay)
@@ -202,7 +200,10 @@ def validate(
     row = {"val_loss": mean_loss(model.net), "val_loss_raw": mean_loss(net.eval())}
     net.train()
     if not c.flow:  # from the NELBO itself, as an added loss need not bound the likelihood
-        row["nelbo_ppl"] = math.exp(min(mean_loss(model.net, loading.nelbo_for(c)), 700))
+        nats = mean_loss(model.net, loading.nelbo_for(c))
+        size = max(1, int(scoring.byte_counts(model.tokenizer, batch[0]).sum()))
+        row["nelbo_ppl"] = math.exp(min(nats, 700))
+        row["bits_per_byte"] = nats / math.log(2) * batch[0].numel() / size
     quick = c.preset == "tiny" or model.device.type == "cuda"
     sampler = sample.Sampler(num_samples=1, steps=64 if quick else 4)
     return row | {"sample": next(sample.samples(model, sampler, label=None)).text}
@@ -227,6 +228,9 @@ class Run:
         self.rows = training_data.training_rows(c, self.tokens)
         self.held_out = training_data.validation_rows(c, self.tokens)
         self.kept, self.encoder = frozen_parts(c, start, self.tokens, device)
+        earlier = start.get("trained_on", [None] if c.init_from else [])
+        own = held_out.extent(self.tokens)
+        self.kept["trained_on"] = earlier if own in earlier else [*earlier, own]
 
         torch.manual_seed(c.seed)
         self.net = loading.build(c).to(device)
@@ -240,6 +244,7 @@ class Run:
         self.objective = (
             Flow(self.net, c, self.encoder, d) if self.encoder else Uniform(self.net, c)
         )
+        # Empty, unless somebody has added a loss with parameters of its own.
         self.learnt_loss = self.objective._modules.get("loss") or nn.Module()
         self.optimisers = optim.optimisers(self.net, c.lr, c.muon_lr, self.learnt_loss.to(device))
 
@@ -268,6 +273,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         train(c, start, corpus, device)
 
 
+# Names from earlier releases.
+renamed.method(deal="micro_batches")(Uniform)
+renamed.method(deal="micro_batches")(Flow)
 __getattr__ = renamed.finder("train")
 
 if __name__ == "__main__":

@@ -164,7 +164,10 @@ def draw(weights: Tensor, u: Tensor) -> Tensor:
 
 
 def ancestral_step(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
-    """The plain step from t to s, as DUO takes it: Eq. 4 at every position, then a draw."""
+    """The plain step from t to s, as DUO takes it: Eq. 4 at every position, then a draw.
+
+    The sampler takes `lazy_step` in its place.
+    """
     law = posterior(as_float64(logits), z, alpha_s, alpha_t)
     return (law / -torch.rand_like(law).log()).argmax(-1)  # the winner of K exponential clocks
 

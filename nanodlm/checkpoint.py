@@ -1,6 +1,5 @@
 """Save and load one plain dict, atomically. Loading never runs code from the file."""
 
-import contextlib
 import hashlib
 import os
 import pickle
@@ -14,26 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanodlm import files
+from nanodlm.cli import say
+
 FORMAT = 2
 
 
 def save(path: Path, content: Mapping[str, Any]) -> None:
-    """Until the new file is whole and on disk, the old one stays."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save({"format": FORMAT, **content}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as either
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        cause = error.__context__ or error
-        raise OSError(
-            f"could not write {path} ({cause}); any earlier one is intact: free space and go on"
-        ) from None
+    with files.replacing(path) as file:
+        torch.save({"format": FORMAT, **content}, file)
 
 
 def read(path: Path) -> Any:
@@ -68,6 +56,18 @@ def require(content: Any, path: Path, *keys: str) -> dict[str, Any]:
         if not isinstance(content, dict) or key not in content:
             raise ValueError(f"{path} has no {key!r}, so it is not the file needed: give another")
     return content
+
+
+def read_cache(path: Path, *keys: str) -> dict[str, Any]:
+    """Nothing, if the file is missing or damaged: it can be made again."""
+    try:
+        content = read(path)
+    except FileNotFoundError:
+        return {}
+    except ValueError:
+        say(f"{path} is damaged: making it again")
+        return {}
+    return require(content, path, *keys)
 
 
 def load_direction(path: Path, channels: int) -> Tensor:

@@ -18,8 +18,11 @@ from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 from tqdm import tqdm
 
 from nanodlm.imports import ROOT as ROOT
-from nanodlm.runtime import RANK
+from nanodlm.show import printable
 
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # by torchrun
+PATHS = {"out_dir", "out", "gif", "direction", "ckpt", "init_from", "data", "texts"}
+PATHS |= {"scorer", "cola_model"}
 COMMANDS = ("train", "sample", "probe", "bench", "export")
 EXTRAS = {
     "transformers": "hub",
@@ -74,6 +77,8 @@ def parse(
 
 def checked(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
+        if name in PATHS:  # a shell leaves the ~ in --flag=~/x alone
+            given[name] = ",".join(map(os.path.expanduser, os.fspath(value).split(",")))
         if type(value) in (int, float):
             if not abs(value) < 2**63:
                 raise ValueError(f"--{name}={value}: give a finite number of ordinary size")
@@ -87,7 +92,7 @@ def checked(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
 def say(message: str) -> None:
     """Progress goes to standard error, so that standard output holds only results."""
     if RANK == 0:
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def run(main: Callable[[], None]) -> None:
@@ -116,7 +121,7 @@ def run(main: Callable[[], None]) -> None:
             message = "torch.compile found no working compiler: add --compile=False"
         elif isinstance(error, RuntimeError):
             raise
-        sys.exit(f"error: {message}")
+        sys.exit(f"error: {printable(message)}")
 
 
 def launch() -> None:

@@ -4,20 +4,21 @@ A document is an iterable of chunks of text, so that a huge .txt file is never i
 """
 
 import contextlib
-import csv
 import hashlib
-import json
+import mmap
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanodlm import fables
+from nanodlm import fables, readers, renamed
 from nanodlm.cli import say
+from nanodlm.data import END
 from nanodlm.imports import ROOT
+from nanodlm.readers import FIRST_SUFFIXES, SUFFIXES, TABLES, cell, kind
 
 SHIPPED = {"andersen": ROOT / "assets" / "andersen.jsonl"}
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # what a byte that is not UTF-8 is read as
 Rules = list[tuple[str, str]]
 
 # Published perplexities on these corpora are measured after undoing their word splitting.
@@ -50,6 +51,7 @@ class Hub(NamedTuple):
     files: str | None = None  # for a script-based set: its files in the hub's parquet conversion
     held_out_docs: int = 0
     download: str = "of unknown size"
+    least_words: int = 0  # shorter documents are left out
 
 
 PAPERS, BOTH = "armanc/scientific_papers", WIKITEXT_RULES + LM1B_RULES
@@ -59,88 +61,11 @@ NAMED = {
         "Salesforce/wikitext", "wikitext-103-raw-v1", "validation", "text", WIKITEXT_RULES
     ),
     "agnews": Hub("fancyzhx/ag_news", None, "test"),
+    "xsum": Hub("EdinburghNLP/xsum", None, "validation", "document", least_words=50),
     "lm1b": Hub("billion-word-benchmark/lm1b", None, "test", "text", LM1B_RULES, "*/*test/*"),
     "arxiv": Hub(PAPERS, None, "validation", "article", BOTH, "arxiv/*validation/*"),
     "pubmed": Hub(PAPERS, None, "validation", "article", BOTH, "pubmed/*validation/*"),
 }
-
-
-def lines(path: Path, limit: int = -1) -> Iterator[str]:
-    """Lines, in pieces of at most `limit` characters, without byte-order mark or CR."""
-    number = 1
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        while line := file.readline(limit):
-            if NOT_TEXT.search(line):
-                raise ValueError(f"{path}, line {number} is not UTF-8 text: save the file as UTF-8")
-            number += line.count("\n")
-            yield line
-
-
-def cell(row: Any, column: str, place: str) -> str:
-    if not isinstance(row, dict):
-        raise ValueError(f'{place} is not an object: write each row as {{"{column}": "..."}}')
-    if column not in row:
-        column = next((name for name in row if name.lower() == column.lower()), column)
-    if column not in row:
-        remedy = "set --text_column, or remove any lines above a table's header"
-        raise ValueError(f"{place} has no {column!r}, only {list(row)}: {remedy}")
-    if not isinstance(row[column], str) or re.search("[\ud800-\udfff]", row[column]):
-        raise ValueError(f"{place} has {row[column]!r:.30} for text: mend or remove that row")
-    return row[column]
-
-
-def jsonl_rows(path: Path) -> Iterator[tuple[Any, str]]:
-    for number, line in enumerate(lines(path), 1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            try:
-                yield json.loads(line), place
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{place}: {error.msg}; write one JSON object a line") from None
-
-
-def csv_rows(path: Path) -> Iterator[tuple[Any, str]]:
-    csv.field_size_limit(2**31 - 1)
-    # Where the comma is the decimal mark, spreadsheets put semicolons between columns.
-    names = re.sub('"[^"]*"', "", next((line for line in lines(path) if line.strip()), ""))
-    mark = next((mark for mark in ",;\t" if mark in names), ",")
-    reader, header = csv.reader(lines(path), delimiter=mark, strict=True), None
-    remedy = f"separate columns with {mark!r}, and quote text that holds one or a quote"
-    try:
-        for values in reader:
-            place = f"{path}, line {reader.line_num}"
-            if not "".join(values).strip():  # a blank line, or a spreadsheet's row of commas
-                continue
-            if header is None:
-                header = [name.strip() for name in values]
-                if any(name and header.count(name) > 1 for name in header):
-                    raise ValueError(f"{place} names a column twice: rename one")
-            elif len(values) != len(header):
-                raise ValueError(f"{place} has {len(values)} cells, not {len(header)}: {remedy}")
-            else:
-                yield dict(zip(header, values)), place
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}; {remedy}") from None
-
-
-def parquet_rows(path: Path) -> Iterator[tuple[Any, str]]:
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield row, f"{path}, row {number}"
-    except pyarrow.ArrowException as error:
-        raise ValueError(f"{path} is not whole parquet ({error}): export it again") from None
-
-
-TABLES: dict[str, Callable[[Path], Iterator[tuple[Any, str]]]] = {
-    ".jsonl": jsonl_rows,
-    ".csv": csv_rows,
-    ".parquet": parquet_rows,
-}
-SUFFIXES = (".txt", *TABLES)
 
 
 def hub_rows(hub: Hub) -> Iterator[tuple[Any, str]]:
@@ -168,31 +93,46 @@ def hub_rows(hub: Hub) -> Iterator[tuple[Any, str]]:
 
 def own_output(file: Path, given: Path) -> bool:
     """Whether a search of the folder `given` has strayed into out/, or onto a run's log."""
+    ours = Path("out").resolve(), Path("out/cache").resolve()
     inner = file.relative_to(given).parents[:-1]
-    log = file != given and file.name == "log.jsonl" and file.with_name("ckpt.pt").exists()
-    return log or any((given / folder).resolve() == Path("out").resolve() for folder in inner)
+    log = file.name == "log.jsonl" and file.with_name("ckpt.pt").exists()
+    name = file.name.partition(".")[0]  # a probe's rows lie beside its settings
+    probed = kind(file) in (".json", ".jsonl") and file.with_name(f"{name}.settings.json").exists()
+    return (file != given and (log or probed)) or any(
+        (given / folder).resolve() in ours for folder in inner
+    )
 
 
 class Corpus:
-    """What --data names. Making one checks the name and reads nothing."""
+    """What --data names. Making one checks the name and reads nothing.
 
-    def __init__(self, source: str, column: str = "text") -> None:
+    `first_release` reads as that did, for its runs: fewer kinds of file, and no markers.
+    """
+
+    def __init__(self, source: str, column: str = "text", first_release: bool = False) -> None:
+        self.first_release = first_release
         path = SHIPPED.get(source, Path(source).expanduser())
         self.source, self.column, self.hub = source, column, NAMED.get(source)
         self.files: list[Path] = []
         self.ignored: list[Path] = []
-        if self.hub or self.toy:
+        self.parts = several(source, column) if len(split_names(source)) > 1 else []
+        if self.parts:
+            self.source = ",".join(part.source for part in self.parts)
+        if self.hub or self.toy or self.parts:
             return
         if source and path.exists():
             self.source = source if source in SHIPPED else str(path.resolve())
             found = sorted(path.glob("**/*")) if path.is_dir() else [path]
             for file in found:
                 hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-                if not file.is_dir() and not hidden and not own_output(file, path):
-                    (self.files if file.suffix.lower() in SUFFIXES else self.ignored).append(file)
+                known = kind(file) in SUFFIXES or (file == path and not kind(file))
+                known = file.suffix.lower() in FIRST_SUFFIXES if first_release else known
+                wanted = known and not (hidden or own_output(file, path))
+                if not file.is_dir():
+                    (self.files if wanted else self.ignored).append(file)
             if not self.files:
                 raise ValueError(f"{source} holds no text: give {', '.join(SUFFIXES)} files")
-        elif re.fullmatch(r"\w[\w-]*/[\w.:-]+", source) and path.suffix.lower() not in SUFFIXES:
+        elif re.fullmatch(r"\w[\w-]*/[\w.:-]+", source) and kind(path) not in SUFFIXES:
             name, _, config = source.partition(":")
             self.hub = Hub(name, config or None, column=column)
         else:
@@ -211,35 +151,52 @@ class Corpus:
     def key(self) -> str:
         """Changes whenever the files' content does. A hub data set is known by its name."""
         digest = hashlib.sha256(repr((self.column, self.hub and self.hub[:4])).encode())
+        for part in self.parts:
+            digest.update(part.key().encode())
         if self.toy:
             digest.update(repr(fables.stories()).encode())
         for path in self.files:
             with path.open("rb") as file:
-                digest.update(path.suffix.lower().encode())
+                digest.update(kind(path).encode())
                 digest.update(hashlib.file_digest(file, "sha256").digest())
+                if kind(path) not in TABLES and file.tell() and not self.first_release:
+                    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                        digest.update(b"markers" if content.find(END.encode(), 0) >= 0 else b"")
         return digest.hexdigest()
+
+    def mention_ignored(self) -> None:
+        if self.ignored:
+            names = ", ".join(map(str, sorted(self.ignored, key=lambda p: len(p.parts))[:10]))
+            more = f" and {len(self.ignored) - 10} more" if len(self.ignored) > 10 else ""
+            say(f"not read, being hidden, our own output or of another kind: {names}{more}")
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Each text with its other columns. Here every line of a .txt file is a text."""
+        self.mention_ignored()
+        for part in self.parts:
+            yield from part.rows()
         for path in self.files:
-            if path.suffix.lower() == ".txt":
-                yield from ({"text": line.strip()} for line in lines(path) if line.strip())
+            if kind(path) not in TABLES:
+                yield from ({"text": line.strip()} for line in readers.lines(path) if line.strip())
             else:
-                for row, place in TABLES[path.suffix.lower()](path):
+                for row, place in TABLES[kind(path)](path, self.column):
                     text = cell(row, self.column, place)
                     yield row | {"text": text}
         if self.hub or self.toy:
             yield from ({"text": "".join(document)} for document in self.documents())
 
     def documents(self) -> Iterator[Iterable[str]]:
-        """One for each row of a table, and one for each whole .txt file."""
-        if self.ignored:
-            say(f"not read, as not text: {self.ignored[0]} ({len(self.ignored)} such in all)")
+        """One for each row of a table, and one for each plain file or marker in it."""
+        self.mention_ignored()
+        for part in self.parts:
+            yield from part.documents()
         for path in self.files:
-            if path.suffix.lower() == ".txt":
-                yield lines(path, 2**16)
+            if kind(path) not in TABLES:
+                yield from (
+                    [readers.lines(path, 2**16)] if self.first_release else readers.documents(path)
+                )
             else:
-                rows = TABLES[path.suffix.lower()](path)
+                rows = TABLES[kind(path)](path, self.column)
                 yield from ([cell(row, self.column, place)] for row, place in rows)
         if self.toy:
             yield from ([story] for story in fables.stories())
@@ -248,4 +205,22 @@ class Corpus:
                 text = cell(row, self.hub.column, place)
                 for pattern, replacement in self.hub.rules:
                     text = re.sub(pattern, replacement, text)
-                yield [text]
+                if len(text.split(None, self.hub.least_words)) >= self.hub.least_words:
+                    yield [text]
+
+
+def split_names(names: str) -> list[str]:
+    """At commas, unless the whole is a path."""
+    if names and not names.strip(","):
+        raise ValueError(f"{names!r} names nothing: put a name on each side of a comma")
+    return [names] if names and os.path.exists(names) else [n for n in names.split(",") if n]
+
+
+def several(sources: str, columns: str) -> list[Corpus]:
+    """Each name between commas, with one column for all or a column for each."""
+    names = split_names(sources)
+    each = columns.split(",") if columns.count(",") == len(names) - 1 else [columns] * len(names)
+    return list(map(Corpus, names, each))
+
+
+__getattr__ = renamed.finder("corpus")

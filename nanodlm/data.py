@@ -1,6 +1,7 @@
 """Text to tokens to batches. A corpus is tokenised once, into a file that is memory-mapped."""
 
 import base64
+import contextlib
 import functools
 import hashlib
 import json
@@ -8,8 +9,10 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from itertools import islice
 from pathlib import Path
+from threading import Thread
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +23,8 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from torch import Tensor
 from tqdm import tqdm
 
+from nanodlm import files
+from nanodlm.cli import say
 from nanodlm.imports import ROOT
 
 FORMAT = 1
@@ -27,6 +32,8 @@ RANKS = ROOT / "assets" / "gpt2.tiktoken"
 END = "<|endoftext|>"
 PIECE, GROUP = 2**15, 2**20  # characters for one thread, and for all threads at once
 HELD_OUT = 0.05
+CHECK_AT_ONCE = 2**30  # bytes; a larger cache is checked while the work begins
+CHECKS: dict[Path, Future[bool]] = {}
 LAST_WORD_END = re.compile(r".*\S(?=\s+\S)", re.DOTALL)
 
 
@@ -125,10 +132,11 @@ def prepare(
     tokenizer: Tokenizer,
     max_docs: int = 0,
     held_out_docs: int = 0,
-    folder: Path = Path("out/cache"),
+    folder: Path | None = None,
 ) -> Tokens:
     """Tokenise, unless it has been done. The last 5%, or `held_out_docs`, is for validation."""
     name = hashlib.sha256(repr((key, tokenizer.name, max_docs)).encode()).hexdigest()[:16]
+    folder = folder or files.cache_folder()
     path, index = folder / f"tokens-{name}.bin", folder / f"tokens-{name}.json"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / f"tokens-{name}.lock"):  # one process writes; the others wait for it
@@ -137,7 +145,7 @@ def prepare(
         index.unlink(missing_ok=True)
         count, digest, ends = 0, hashlib.sha256(), deque[int](maxlen=held_out_docs + 1)
         bar = tqdm(desc="tokenising", unit=" tokens", unit_scale=True, delay=2)
-        with path.open("wb") as file, bar:
+        with files.replacing(path) as file, bar:
             for group in groups(islice(documents, max_docs or None)):
                 encoded = tokenizer.encode([text for text, _ in group])
                 for ids, (_, last) in zip(encoded, group):
@@ -148,31 +156,61 @@ def prepare(
                     if last:
                         ends.append(count)
                 bar.update(count - bar.n)
-            file.flush()
-            os.fsync(file.fileno())
-        if count == 0:
-            raise ValueError("the data holds no text: check --data and --text_column")
+            if count == 0:
+                raise ValueError("the data holds no text: check --data and --text_column")
         by_documents = not max_docs and 0 < held_out_docs < len(ends)
         split = ends[0] if by_documents else count - round(HELD_OUT * count)
         about = {"format": FORMAT, "tokenizer": tokenizer.name, "count": count}
         about |= {"held_out_from": split, "digest": digest.hexdigest()}
-        index.with_suffix(".tmp").write_text(json.dumps(about))
-        index.with_suffix(".tmp").replace(index)  # only now does the cache count as whole
+        files.write_text(index, json.dumps(about))  # only now does the cache count as whole
         return Tokens(np.memmap(path, "<u2", "r"), split, digest.hexdigest())
 
 
 def open_cache(index: Path) -> Tokens | None:
-    """The tokens that an index describes, or None if they are not all there."""
+    """The tokens that an index describes, or None if they are missing or damaged."""
     path = index.with_suffix(".bin")
     try:
-        about, size = json.loads(index.read_text()), path.stat().st_size
-    except (FileNotFoundError, json.JSONDecodeError):
+        about, size = json.loads(index.read_bytes()), path.stat().st_size
+        newer = about["format"] > FORMAT
+        whole = newer or size == 2 * about["count"]
+        if not newer:
+            tokens = Tokens(np.memmap(path, "<u2", "r"), about["held_out_from"], about["digest"])
+            by_share = tokens.held_out_from == about["count"] - round(HELD_OUT * about["count"])
+            whole = whole and (by_share or tokens.stream[tokens.held_out_from - 1] == tokens.eos)
+    except FileNotFoundError:
         return None
-    if about["format"] > FORMAT:
+    except (ValueError, LookupError, TypeError):
+        newer = whole = False
+    if newer:
         raise ValueError(f"{index} is from a newer nanoDLM: upgrade, or delete that file")
-    if size != 2 * about["count"]:
-        return None
-    return Tokens(np.memmap(path, "<u2", "r"), about["held_out_from"], about["digest"])
+    if whole and size > CHECK_AT_ONCE:
+        if index not in CHECKS:
+            check = CHECKS[index] = Future()
+            Thread(target=lambda: check.set_result(intact(tokens, index)), daemon=True).start()
+        return tokens
+    if whole and intact(tokens, index):
+        return tokens
+    say(f"{path} is damaged: tokenising again")
+    return None
+
+
+def intact(tokens: Tokens, index: Path) -> bool:
+    """If not, the index goes, so that the next start makes the cache again."""
+    if not (same := hashlib.sha256(tokens.stream.data).hexdigest() == tokens.digest):
+        with contextlib.suppress(OSError):
+            index.unlink()
+    return same
+
+
+def require_intact() -> None:
+    """Waits for the checks of large caches. Call it before keeping anything made from them."""
+    for index, check in list(CHECKS.items()):
+        if not check.result():
+            del CHECKS[index]
+            raise ValueError(
+                f"{index.with_suffix('.bin')} is damaged, and nothing made from it was kept: "
+                "run the same command again, to tokenise afresh"
+            )
 
 
 class Sequences:

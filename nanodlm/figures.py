@@ -1,11 +1,14 @@
 """Rows for the eye: an aligned table, and a figure."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from nanodlm import files
+
 Row = dict[str, Any]
-PERCENT = ("rep_", "accept", "bar", "non_words", "with_non_words", "copy_rate", "grammatical")
+PERCENT = ("rep_", "accept", "non_words", "with_non_words", "copy_rate", "grammatical")
 LABELS = {
     "clean_acc": "accuracy on clean tokens",
     "corrupted_acc": "accuracy on corrupted tokens",
@@ -19,11 +22,16 @@ LABELS = {
     "fraction": "fraction of the run",
     "mauve": "MAUVE",
 }
+SCREEN = 110  # columns of text
+NAMING = {  # the columns that say which row is which
+    *("ckpt", "corpus", "texts", "run", "rate", "noise", "alpha", "ace_lambda", "fraction"),
+    *("direction", "method", "setting", "steps", "greedy_steps", "case"),
+}
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#7f7f7f")
 
 
 def is_percent(column: str) -> bool:
-    return column.startswith(PERCENT) or column.endswith("_acc")
+    return column.startswith(PERCENT) or column.endswith("_acc") or column == "bar"
 
 
 def cell(column: str, value: Any) -> str:
@@ -36,20 +44,55 @@ def cell(column: str, value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def with_interval(row: Row, column: str) -> str:
+    ends = [cell(column, end).rstrip("%") for end in row.get(f"{column}_ci") or []]
+    text = cell(column, row.get(column))
+    text = text[:70] if column == "text" else text  # a sample; names are never cut
+    return f"{text} [{', '.join(ends)}]" if ends else text
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def by_group(rows: Iterable[Row]) -> list[Row]:
+    """Rows that give one group's loss each, as rows with a column for each group."""
+    merged: dict[object, Row] = {}
+    for index, row in enumerate(rows):
+        if "group" in row and "loss" in row:
+            about: Row = {key: row[key] for key in ("ckpt", "corpus", "noise") if key in row}
+            merged.setdefault(tuple(about.values()), about)[f"loss: {row['group']}"] = row["loss"]
+        else:
+            merged[index] = row
+    return list(merged.values())
+
+
 def table(rows: Iterable[Row]) -> str:
-    """One table for each kind of row. Intervals are left to the file and the figure."""
+    """One table for each kind of row, with 95% intervals, folded to fit a terminal."""
     kinds: dict[tuple[str, ...], list[Row]] = {}
-    for row in rows:
-        columns = tuple(key for key in row if not key.endswith("_ci"))
-        fitting = (kind for kind in kinds if set(columns) <= set(kind))
-        kinds.setdefault(next(fitting, columns), []).append(row)
+    for row in by_group(rows):
+        names = tuple(key for key in row if not key.endswith("_ci"))
+        fitting = (kind for kind in kinds if set(names) <= set(kind))
+        kinds.setdefault(next(fitting, names), []).append(row)
     tables = []
-    for columns, group in kinds.items():
-        lines = [list(columns), *([cell(c, row.get(c))[:70] for c in columns] for row in group)]
-        if len(group) == 1:
-            lines = [list(pair) for pair in zip(*lines)]
-        widths = [max(map(len, column)) for column in zip(*lines)]
-        tables.append("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+    for names, group in kinds.items():
+        columns = [[name, *(with_interval(row, name) for row in group)] for name in names]
+        if len(group) == 1 or (len(group) <= 4 and len(names) > 8):
+            tables.append(aligned(columns))  # on its side
+            continue
+        if len(aligned(list(zip(*columns))).partition("\n")[0]) > SCREEN:
+            same = [column for column in columns if len(set(column[1:])) == 1]
+            columns = [column for column in columns if column not in same] or columns
+            tables += [aligned([column[:2] for column in same])] if same else []
+        keys = [c for c in columns[:3] if c[0] in NAMING] or columns[:1]  # repeated in each fold
+        folds = [list(keys)]
+        for column in (column for column in columns if column not in keys):
+            width = sum(max(map(len, part)) + 2 for part in [*folds[-1], column])
+            if width > SCREEN and len(folds[-1]) > len(keys):
+                folds.append(list(keys))
+            folds[-1].append(column)
+        tables += [aligned(list(zip(*fold))) for fold in folds]
     return "\n\n".join(tables)
 
 
@@ -91,7 +134,9 @@ def draw_panel(axes: Any, rows: list[Row], panel: Any, reference: str, styles: d
                 axes.errorbar([p[x] for p in points], values, errors(points, y), ms=3, **style)
     along, across = (axes.yaxis, axes.xaxis) if categories else (axes.xaxis, axes.yaxis)
     if categories:
-        axes.set_yticks(range(len(categories)), [cell("", name)[-30:] for name in categories])
+        axes.set_yticks(
+            range(len(categories)), [textwrap.fill(cell("", name), 26) for name in categories]
+        )
         axes.invert_yaxis()
     else:
         along.set_label_text(LABELS.get(x, x.replace("_", " ")))
@@ -103,6 +148,8 @@ def draw_panel(axes: Any, rows: list[Row], panel: Any, reference: str, styles: d
             getattr(axes, f"{letter}axis").set_minor_formatter(LogFormatter())
     scorer = f" ({rows[0]['scorer']})" if y.endswith("ppl") and "scorer" in rows[0] else ""
     across.set_label_text(LABELS.get(y, y.replace("_", " ")) + scorer)
+    if categories:  # few enough numbers that they cannot run together
+        across.set_major_locator(MaxNLocator(4))
     if is_percent(y):
         across.set_major_formatter(PercentFormatter(1))
     axes.set_title(panel.only[1] if panel.only else "", fontsize=10)
@@ -132,4 +179,5 @@ def save(path: Path, title: str, rows: list[Row], panels: Sequence[Any], referen
             figure.legend(
                 [*legend.values()], [*legend], loc="outside lower center", ncols=4, frameon=False
             )
-        figure.savefig(path, dpi=130)
+        with files.replacing(path) as file:
+            figure.savefig(file, dpi=130, format=path.suffix[1:])

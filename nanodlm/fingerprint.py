@@ -11,7 +11,7 @@ import flow_sc
 from nanodlm import runtime
 
 
-def estimator() -> Tensor:
+def of_direction() -> Tensor:
     """What `ace.direction` finds in a fixed case."""
     case = torch.rand(48, 17, generator=runtime.seeded("fingerprint"))
     return ace.direction(case[:, 1:], case[:, 0])
@@ -19,7 +19,7 @@ def estimator() -> Tensor:
 
 def is_current(direction: dict[str, Any], samples: int) -> bool:
     """Whether a stored direction is what would be estimated now. Format 1 is trusted."""
-    now = estimator()
+    now = of_direction()
     same = torch.allclose(direction.get("method", now), now, atol=1e-4)
     return same and direction.get("samples") == samples
 

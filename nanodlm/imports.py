@@ -18,7 +18,8 @@ FLAT = {"probes", *(path.stem for path in ROOT.glob("*.py"))}
 
 def our_import(name: str, scope: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
     if name.partition(".")[0] in FLAT and not level:
-        return importlib.__import__(f"nanodlm.{name}", fromlist=names or ["__name__"])
+        module = importlib.__import__(f"nanodlm.{name}", fromlist=names or ["__name__"])
+        return module if names else sys.modules[f"nanodlm.{name.partition('.')[0]}"]
     return builtins.__import__(name, scope, None, names, level)
 
 

@@ -1,5 +1,6 @@
 """Files of one JSON object a line that grow while a job runs, and survive its being killed."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable
@@ -8,10 +9,16 @@ from typing import Any
 
 
 def append(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
-        file.flush()
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)  # no half line stays
+        remedy = "free space, or write somewhere else"
+        raise OSError(f"could not write {path} ({error.strerror}): {remedy}") from None
 
 
 def read(path: Path) -> list[dict[str, Any]]:

@@ -170,7 +170,8 @@ def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
     net = build(config)
     restore(net, content["ema"], name)
     net = net.to(place).eval().requires_grad_(False)
-    stored = {k: v for k, v in content.items() if k in ("step", "tokens", "direction", *FROZEN)}
+    wanted = "step", "tokens", "trained_on", "direction", *FROZEN
+    stored = {key: content[key] for key in wanted if key in content}
     tokenizer = tokenizer_for(config, content.get("vocabulary"))
     return Model(name, config, net, tokenizer, precision, stored)
 

@@ -151,8 +151,9 @@ class T5Tokenizer:
         return self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """As ELF does, which takes out any space before a punctuation mark."""
         return self.tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=True
         )
 
     def pieces(self) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import signal
 import sys
 import time
@@ -16,9 +17,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from config import Config
-from nanodlm import jsonl, show
-from nanodlm.cli import say
-from nanodlm.runtime import RANK, WORLD
+from nanodlm import data, divergence, jsonl, show
+from nanodlm.cli import RANK, WORLD, say
 
 
 @contextmanager
@@ -42,6 +42,10 @@ def stop_requests() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+class NotFinite(ValueError):
+    pass
+
+
 def read_back(pending: list[Tensor], step: int, requests: list[int]) -> tuple[list[dict], int]:
     """The log's rows up to `step`, and the signal to stop, on which all processes then agree."""
     values = torch.stack(pending)
@@ -52,16 +56,14 @@ def read_back(pending: list[Tensor], step: int, requests: list[int]) -> tuple[li
     records = []
     for number, (loss, norm) in enumerate(values.tolist(), step - len(values) + 1):
         if not math.isfinite(loss + norm):
-            raise ValueError(
-                f"the loss or its gradient is not finite at step {number}; the last checkpoint "
-                "is intact: start from it with --init_from and a lower --lr"
-            )
+            raise NotFinite(f"the loss or its gradient is not finite at step {number}")
         records.append({"step": number, "loss": loss, "grad_norm": norm})
     return records, int(stop)
 
 
 def report(row: dict[str, Any]) -> str:
-    figures = ", ".join(f"{k} {row[k]:.4g}" for k in ("val_loss", "nelbo_ppl") if k in row)
+    names = "val_loss", "nelbo_ppl", "bits_per_byte"
+    figures = ", ".join(f"{name} {row[name]:.4g}" for name in names if name in row)
     text = show.printable(" ".join(row["sample"].split())[:300])
     return f"step {row['step']}: {figures}\n  {text}"
 
@@ -82,6 +84,7 @@ class Progress:
             jsonl.keep(log, step)  # steps after the checkpoint are about to be taken again
             if not c.resume:
                 self.save(step)
+        guard = divergence.Guard(c, [row["loss"] for row in jsonl.read(log)] if RANK == 0 else [])
         stop, began = 0, time.perf_counter()
         bar = tqdm(initial=step, total=c.max_steps, unit="step", disable=RANK > 0, mininterval=1)
         with stop_requests() as requests, bar:
@@ -92,23 +95,37 @@ class Progress:
                 validating = c.eval_size and (step % c.eval_every == 0 or step == c.max_steps)
                 if not (saving or validating or step % 10 == 0 or self.pending[0].is_cpu):
                     continue  # reading a number back makes the host wait for a GPU
-                records, stop = read_back(self.pending, step, requests)
+                try:
+                    records, stop = read_back(self.pending, step, requests)
+                except NotFinite as error:
+                    raise ValueError(f"{error}; {guard.remedy()}") from None
                 speed = len(records) * c.batch_size * c.length / (time.perf_counter() - began)
                 bar.set_postfix_str(f"loss {records[-1]['loss']:.3f}, {speed:,.0f} tokens/s", False)
                 bar.update(len(records))
                 if RANK == 0:
-                    if validating:
-                        records[-1] |= self.validate()
-                    jsonl.append(log, records)
-                    if saving or stop:
-                        self.save(step)
+                    guard.losses += [record["loss"] for record in records]
+                    try:
+                        records[-1] |= self.validate() if validating else {}
+                    finally:  # even if validation runs out of memory
+                        jsonl.append(log, records)
+                        if saving or stop:
+                            data.require_intact()
+                            guard.before_saving()
+                            self.save(step)
+                    if saving:
+                        guard.check(last=False)
                     if validating:  # last, because writing to a closed terminal fails
                         say(report(records[-1]))
                 self.pending, began = [], time.perf_counter()
         if WORLD > 1:
             dist.barrier()
             dist.destroy_process_group()
+        folder = shlex.quote(c.out_dir)
+        if RANK == 0 and guard.losses and not stop:
+            guard.check(last=True)  # also for a finished run that is resumed
+            if guard.refuge.exists():
+                say(f"note: the loss has risen; {guard.refuge} is from before that")
         if stop:
-            say(f"saved step {step}; to go on: python train.py --resume --out_dir={c.out_dir}")
+            say(f"saved step {step}; to go on: python train.py --resume --out_dir={folder}")
             sys.exit(128 + stop)
-        say(f"done; to sample: python sample.py --ckpt={c.out_dir}")
+        say(f"done; to sample: python sample.py --ckpt={folder}")

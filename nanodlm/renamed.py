@@ -14,8 +14,13 @@ MOVED = {
         "send": "usdm:to_device",
     },
     "sample": {
+        "estimator": "sample:estimation_settings",
         "UNIFORM_ONLY": "sampler:UNIFORM_ONLY",
         "FLOW_ONLY": "sampler:FLOW_ONLY",
+    },
+    "corpus": {
+        name: f"readers:{name}"
+        for name in ("NOT_TEXT", "lines", "jsonl_rows", "csv_rows", "parquet_rows")
     },
     "run_setup": {"settle": "run_setup:from_flags"},
     "baselines": {"ancestral_step": "usdm:ancestral_step"},
@@ -37,8 +42,10 @@ def method(**names: str) -> Callable[[Any], Any]:
     """For a class, old=new. A subclass that overrides the old name overrides the new one too."""
 
     def forward_overrides(subclass: type) -> None:
-        for old in names.keys() & vars(subclass).keys():
-            setattr(subclass, names[old], vars(subclass)[old])
+        for old, new in names.items():
+            first = next(base for base in subclass.__mro__ if {old, new} & vars(base).keys())
+            if new not in vars(first):
+                setattr(subclass, new, vars(first)[old])
 
     def decorate(cls: Any) -> Any:
         for old, new in names.items():

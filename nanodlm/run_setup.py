@@ -14,9 +14,8 @@ import torch
 import config
 from config import Config
 from nanodlm import checkpoint, fables, loading, renamed, runtime
-from nanodlm.cli import say
+from nanodlm.cli import RANK, WORLD, say
 from nanodlm.corpus import Corpus
-from nanodlm.runtime import RANK, WORLD
 
 # These change nothing about the weights, so they are left out of a folder's name.
 UNNAMED = config.FREE - {"max_steps", "data"} | {"preset", "loss"}
@@ -26,7 +25,7 @@ def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     """The run's settings, and the checkpoint that it starts from, if any."""
     device = runtime.pick_device(flags.get("device", "auto"))
     if "data" in flags:
-        flags = flags | {"data": Corpus(flags["data"]).source}
+        flags = flags | {"data": Corpus(flags["data"], flags.get("text_column", "text")).source}
     if flags.get("resume"):
         return resumed(flags)
     if flags.get("init_from"):
@@ -64,7 +63,9 @@ def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     if source.ctr_lambda and "ctr_lambda" not in flags:
         say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={source.ctr_lambda}")
     start = {"model": content["ema"], "ema": content["ema"]}
-    return c, start | {key: content[key] for key in loading.FROZEN if key in content}
+    return c, start | {
+        key: content[key] for key in (*loading.FROZEN, "trained_on") if key in content
+    }
 
 
 def changes(c: Config, flags: dict[str, Any]) -> list[str]:
@@ -109,9 +110,9 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
     other = "--preset=tiny suits a laptop" if c.preset == "paper" else "--preset=paper needs a GPU"
     say(f"preset {c.preset} ({other}): {c.loss} loss, {count:,} parameters, on {device}")
     downloads = ["t5-small, 242 MB"] if c.t5 else []
-    if corpus.hub:
-        size = f"{c.max_docs:,} documents" if c.max_docs else corpus.hub.download
-        downloads.append(f"{corpus.hub.id}, {size} (--max_docs limits it)")
+    for hub in filter(None, (part.hub for part in corpus.parts or [corpus])):
+        size = f"{c.max_docs:,} documents" if c.max_docs else hub.download
+        downloads.append(f"{hub.id}, {size} (--max_docs limits it)")
     say(f"data {c.data}; to download, unless cached: {'; '.join(downloads) or 'nothing'}")
     if corpus.toy:
         say(fables.NOTE)

@@ -1,19 +1,31 @@
 """Where and how tensors are computed: the device, the precision, compilation and seeds."""
 
+import functools
 import hashlib
 import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # by torchrun
+from nanodlm.cli import WORLD, say
+
+
+@functools.cache
+def mention_idle_gpu() -> None:
+    say(
+        f"note: an NVIDIA driver is installed, but torch {torch.__version__} finds no GPU that it "
+        "can use: install a torch built for your driver, as the README says"
+    )
 
 
 def pick_device(name: str) -> torch.device:
     present = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
     if torch.cuda.is_available():
         present += ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    elif name != "cpu" and shutil.which("nvidia-smi"):
+        mention_idle_gpu()
     if name == "auto":
         name = "cuda" if "cuda" in present else "cpu"
     if name not in present:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 Spans = list[tuple[str, bool]]  # pieces of text, and whether each is marked
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -62,7 +63,9 @@ def wrapped(spans: Spans, columns: int) -> list[Spans]:
 def redraw(title: str, spans: Spans, drawn: int) -> int:
     """Replace the last `drawn` lines of the terminal, and return how many there are now."""
     columns, rows = shutil.get_terminal_size()
-    lines = [title[: columns - 1], *map(coloured, wrapped(spans, columns - 1))][: rows - 1]
+    lines = [printable(title)[: columns - 1], *map(coloured, wrapped(spans, columns - 1))][
+        : rows - 1
+    ]
     erase(drawn)
     sys.stdout.write("\x1b[?7l" + "\n".join(lines) + "\n\x1b[?7h")  # wide letters must not wrap
     sys.stdout.flush()
@@ -74,7 +77,7 @@ def erase(drawn: int) -> None:
     sys.stdout.write(f"\x1b[{drawn}F\x1b[J" if drawn else "")
 
 
-def save_gif(path: Path, frames: Sequence[tuple[str, Spans]], columns: int = 80) -> None:
+def save_gif(path: Path | BinaryIO, frames: Sequence[tuple[str, Spans]], columns: int = 80) -> None:
     """Each frame is a title and a text."""
     from matplotlib import font_manager
     from PIL import Image, ImageDraw, ImageFont
@@ -97,5 +100,6 @@ def save_gif(path: Path, frames: Sequence[tuple[str, Spans]], columns: int = 80)
                 x += letter * len(text)
         images.append(image.quantize(16))
     durations = [max(40, min(400, 8000 // len(images)))] * (len(images) - 1) + [2500]
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(path, Path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     images[0].save(path, "GIF", save_all=True, append_images=images[1:], duration=durations, loop=0)

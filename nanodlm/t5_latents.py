@@ -7,7 +7,6 @@ ACE's lambda keep their meaning.
 import functools
 import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from nanodlm import checkpoint, pretrained
+from nanodlm import checkpoint, files, pretrained
 
 Encoder = Callable[[Tensor, Tensor], Tensor]  # tokens and mask (B, L) -> latents (B, L, C)
 CACHE_LIMIT = 2**29  # the most numbers to keep: 1 GB in float16
@@ -52,12 +51,11 @@ def components(latents: Tensor, channels: int) -> dict[str, Tensor]:
 def cached(encode: Encoder, tokens: Tensor, mask: Tensor, key: str) -> Encoder:
     """The same encoder for these rows alone, from a file. `key` names the encoder."""
     name = hashlib.sha256(repr((key, tokens.shape)).encode() + tokens.numpy().tobytes())
-    path = Path("out/cache") / f"latents-{name.hexdigest()[:16]}.pt"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = files.cache_folder() / f"latents-{name.hexdigest()[:16]}.pt"
     with FileLock(path.with_suffix(".lock")):  # one process writes; the others wait for it
-        if not path.exists():
-            checkpoint.save(path, {"latents": in_passes(encode, tokens, mask)})
-    latents = checkpoint.require(checkpoint.read(path), path, "latents")["latents"]
+        if not (content := checkpoint.read_cache(path, "latents")):
+            checkpoint.save(path, content := {"latents": in_passes(encode, tokens, mask)})
+    latents = content["latents"]
     place = {row.tobytes(): index for index, row in enumerate(tokens.numpy())}
 
     def look_up(tokens: Tensor, mask: Tensor) -> Tensor:

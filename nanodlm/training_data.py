@@ -1,5 +1,6 @@
 """What a run makes from its corpus before the first step: tokens, rows, and a flow's encoder."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from config import Config
 from nanodlm import checkpoint, data, latents, loading, pretrained, runtime, t5_latents, vocabulary
+from nanodlm.cli import say
 from nanodlm.corpus import Corpus
 from nanodlm.t5_latents import Encoder
 
@@ -19,9 +21,32 @@ def tokenise(c: Config, start: dict[str, Any], corpus: Corpus) -> data.Tokens:
         start["vocabulary"] = vocabulary.fit(full, stream, c.vocab_size)
     tokenizer = loading.tokenizer_for(c, start.get("vocabulary"))
     tokens = loading.tokens_of(corpus, tokenizer, c.max_docs)
+    if start.get("tokens", tokens.digest) != tokens.digest and corpus.files:
+        with contextlib.suppress(ValueError):
+            as_then = Corpus(corpus.source, corpus.column, first_release=True)
+            tokens = loading.tokens_of(as_then, tokenizer, c.max_docs)
     if start.get("tokens", tokens.digest) != tokens.digest:
         raise ValueError(f"the data in {c.data} has changed: restore it, or use --init_from")
+    if c.t5 and "tokens" not in start:
+        check_t5_can_spell(corpus, tokenizer, tokens)
     return tokens
+
+
+def check_t5_can_spell(corpus: Corpus, tokenizer: data.Tokenizer, tokens: data.Tokens) -> None:
+    """One <unk> can stand for a whole sentence, so what is lost is counted in characters."""
+    ((*_, unknown),) = tokenizer.encode(["\u4e2d"])
+    share = (tokens.stream[:: 1 + len(tokens.stream) // 2**22] == unknown).mean()
+    if share > 0:
+        say(f"note: {share:.2%} of the tokens are <unk>, for characters that T5 lacks")
+    if share > 0.01:
+        texts = [text for text, _ in next(data.groups(corpus.documents()))]
+        back = map(tokenizer.decode, tokenizer.encode(texts))
+        kept, given = (len("".join(" ".join(side).split())) for side in (back, texts))
+        if kept < given / 2:
+            raise ValueError(
+                f"T5 cannot spell {1 - kept / given:.0%} of the characters in {corpus.source}: "
+                "use --encoder=table, which can spell any text"
+            )
 
 
 def training_rows(c: Config, tokens: data.Tokens) -> data.Sequences:

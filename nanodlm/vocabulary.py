@@ -34,8 +34,11 @@ class Fitted:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.originals, self.eos = list(vocabulary), len(vocabulary) - 1
         self.name = "fitted-" + hashlib.sha256(repr(vocabulary).encode()).hexdigest()[:16]
-        self.pieces = [piece.encode("latin-1") for piece in vocabulary.values()]
-        self.ids = {piece: token for token, piece in enumerate(self.pieces[:-1]) if piece}
+        self.spellings = [piece.encode("latin-1") for piece in vocabulary.values()]
+        self.ids = {piece: token for token, piece in enumerate(self.spellings[:-1]) if piece}
+
+    def pieces(self) -> list[bytes]:
+        return self.spellings
 
     def spell(self, piece: bytes) -> list[int]:
         """The fewest kept tokens that make up a piece."""
@@ -56,7 +59,7 @@ class Fitted:
         return [[i for token in row for i in spelled[token]] for row in rows]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+        return b"".join(self.spellings[token] for token in tokens).decode(errors="replace")
 
 
 class FittedT5(Fitted):

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nanodlm import show
+from nanodlm import files, show
 from nanodlm.loading import Model
 from nanodlm.sampler import Sampler
 
@@ -36,4 +36,5 @@ class Watcher:
 
     def save_gif(self, path: Path) -> None:
         chosen = torch.linspace(0, len(self.frames) - 1, min(len(self.frames), 128)).round()
-        show.save_gif(path, [self.frames[int(index)] for index in chosen])
+        with files.replacing(path) as file:
+            show.save_gif(file, [self.frames[int(index)] for index in chosen])

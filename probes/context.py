@@ -2,9 +2,12 @@
 
 import functools
 import hashlib
+import importlib
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +21,22 @@ import metrics
 import sample
 from config import Device, Precision
 from flow_sc import Feedback
-from nanodlm import data, fables, fingerprint, jsonl, loading, pretrained, renamed, runtime
+from nanodlm import (
+    data,
+    fables,
+    files,
+    fingerprint,
+    held_out,
+    jsonl,
+    loading,
+    pretrained,
+    renamed,
+    runtime,
+    scoring,
+    show,
+)
 from nanodlm.cli import say
-from nanodlm.corpus import Corpus
+from nanodlm.corpus import Corpus, several, split_names
 from nanodlm.loading import Model
 from sample import Sample, Sampler
 
@@ -31,20 +47,20 @@ Rule = tuple[tuple, Callable[[range], Feedback]]  # what names a feedback rule, 
 
 @dataclass(frozen=True)
 class Settings(Sampler):
-    num_samples: int = 200  # for each row of a table
+    num_samples: int = 200  # for each row of a table; 1,000 for a flow of the paper's size
     ace_lambda: float = 0.0  # ACE's dose; a row that must be steered takes 2 in place of 0
     ckpt: str = ""  # checkpoints, separated by commas; by default the demos
     data: str = ""  # real text, several with commas; by default what the model was trained on
-    text_column: str = "text"  # the column of a table or hub data set
+    text_column: str = "text"  # the column of a table or hub data set; or one for each of --data
     max_docs: int | None = None  # read only this many documents of --data; score reads 5,000
     eval_size: int = 512  # sequences from each corpus, for corruption and nelbo
     sweep: str = ""  # the values that the probe varies, with commas, in place of the paper's
     out_dir: str = "out/probes"  # where NAME.jsonl, NAME.png and NAME.settings.json go
-    texts: str = ""  # for score: a file or folder; each row or line is one text
+    texts: str = ""  # for score: files or folders, with commas; each row or line is a text
     scorer: str = "auto"  # for Gen-PPL, or none; auto is GPT-2 Large at paper scale, else GPT-2
     metrics: str = ""  # for score, steer and window: all, or any of nonwords,bleu,cola,mauve
     cola_model: str = "textattack/roberta-base-CoLA"  # the judge of acceptability
-    words: int = 0  # cut texts to this many words, to compare at one length
+    words: int = 0  # for score, steer and window: compare texts cut to this many words
     n: int = 4  # the n of seq-rep-n in the rep_ columns; the bar stays at 4
     bar: float | None = None  # the accepted seq-rep-4; else from real text, else 0.0192
     device: Device = "auto"
@@ -63,7 +79,7 @@ class ProbeContext:
         self.given, self.swept = set(given), False  # the flags typed; whether --sweep was read
         self.ace_lambda = s.ace_lambda or 2.0
         self.scored: dict[str, np.ndarray] = {}
-        self.kept: dict[tuple[str, str], Any] = {}
+        self.kept: dict[tuple, Any] = {}
         self.extras()
 
     def sweep(self, *usual: float, least: float = 0, below: float = 1e6) -> list[float]:
@@ -83,7 +99,7 @@ class ProbeContext:
         return names
 
     def progress(self, items: Iterable[Any], label: str) -> Iterable[Any]:
-        return tqdm(items, label, leave=False, delay=1)
+        return tqdm(items, show.printable(label), leave=False, delay=1)
 
     def with_bonus(self) -> Iterator[tuple[str, Model, float]]:
         """Each model; then, under --keep_bonus, each one without CTR-Reg again with the bonus."""
@@ -105,13 +121,19 @@ class ProbeContext:
         c, where = model.config, (model.precision, model.device.type)
         key += [model.digest, c.loss, c.length, c.time_mean, c.noise_scale, where]
         key += [v.tolist() if isinstance(v, Tensor) else v for v in (rule[0] if rule else ())]
-        path = Path("out/cache") / f"samples-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        path = files.cache_folder() / f"samples-{name}.jsonl"
         with FileLock(path.with_suffix(".lock")):
-            rows = jsonl.read(path := path.with_suffix(".jsonl"))
+            try:
+                rows = jsonl.read(path)
+            except ValueError:
+                say(f"{path} is damaged: drawing its samples again")
+                rows = []
             jsonl.keep(path, len(rows))
             label = " ".join([model.name, *(f"{k}={v}" for k, v in changes.items())])[-50:]
-            for new in sample.samples(model, s, rule and rule[1], start=len(rows), label=label):
+            for new in sample.samples(
+                model, s, rule and rule[1], start=len(rows), label=show.printable(label)
+            ):
                 pooled = None if new.pooled is None else new.pooled.tolist()
                 rows.append({"text": new.text, "tokens": new.tokens, "pooled": pooled})
                 jsonl.append(path, rows[-1:])
@@ -136,7 +158,9 @@ class ProbeContext:
 
     def unsteered(self, model: Model) -> tuple[Tensor, Tensor]:
         """The pooled feedback and the ranking from which d is estimated."""
-        found = self.draw(model, sample.estimator(self.s.direction_samples, self.s.batch_size))
+        found = self.draw(
+            model, sample.estimation_settings(self.s.direction_samples, self.s.batch_size)
+        )
         return sample.pooled(found), sample.ranking(found)
 
     def embeddings(self, model: Model) -> Tensor:
@@ -145,45 +169,87 @@ class ProbeContext:
 
     # Real text
 
+    def sources(self, model: Model) -> list[Corpus]:
+        """--data; else the ACE paper's human reference at its size; else the training data."""
+        c, s = model.config, self.s
+        if s.data or (c.flow and c.preset == "paper" and c.data == "openwebtext"):
+            return several(s.data or "xsum", s.text_column)
+        return several(c.data, c.text_column)
+
     def corpora(self, model: Model) -> Iterator[tuple[Corpus, data.Tokens]]:
         c, s = model.config, self.s
-        for source in split_names(s.data) or [c.data]:
-            corpus = Corpus(source, s.text_column if s.data else c.text_column)
+        for corpus in self.sources(model):
             limit = s.max_docs if s.max_docs is not None else 0 if s.data else c.max_docs
             if corpus.hub:
                 say(f"real text: {corpus.hub.id}, {corpus.hub.download} (--max_docs limits it)")
             yield corpus, loading.tokens_of(corpus, model.tokenizer, limit)
 
     def held_out(self, model: Model) -> Iterator[tuple[str, Tensor]]:
-        """Each corpus's name and sequences: its validation split if any model trained on it."""
-        for corpus, tokens in self.corpora(model):
-            seen = any(other.stored.get("tokens") == tokens.digest for other in self.models)
-            seen = seen or bool(corpus.hub and not corpus.evaluation_only)
-            stream, c = tokens.validation if seen else tokens.stream, model.config
-            rows = data.Sequences(stream, c.length, model.tokenizer.eos, True, corpus.source)
-            yield Path(corpus.source).name, rows.spread(self.s.eval_size)[0]
+        """Each corpus's name and sequences, beyond what any of the models was trained on."""
+        c, corpora = model.config, self.corpora(model)
+        if not self.s.data and len(self.sources(model)) > 1:  # it was trained on them as one
+            whole = Corpus(c.data, c.text_column)
+            limit = c.max_docs if self.s.max_docs is None else self.s.max_docs
+            corpora = iter([(whole, loading.tokens_of(whole, model.tokenizer, limit))])
+        for corpus, tokens in corpora:
+            name, start, sure = short_name(corpus), 0, False
+            for other in (m for m in self.models if m.tokenizer.name == model.tokenizer.name):
+                found = held_out.unseen(tokens.stream, held_out.extents(other, corpus, tokens))
+                start, sure = max(start, found[0]), found[1] if other is model else sure
+            likely = corpus.source == c.data or (corpus.hub and not corpus.evaluation_only)
+            if likely and not sure:
+                start = max(start, tokens.held_out_from)
+            self.kept["held out", model.name, name] = "yes" if sure else "unknown"
+            if not sure:
+                say(
+                    f"note: whether {model.name} was trained on this text of {name} cannot be known"
+                )
+            if len(stream := tokens.stream[start:]) < c.length - 2:
+                raise ValueError(
+                    f"{name} has {len(stream)} tokens that {model.name} was not trained on, and a "
+                    f"sequence needs {c.length - 2}: give more text in --data, or --max_docs=0"
+                )
+            rows = data.Sequences(stream, c.length, model.tokenizer.eos, True, name)
+            yield name, rows.spread(self.s.eval_size)[0]
 
     def real(self, model: Model, count: int = 0) -> list[Sample]:
-        """Real text in the model's own tokens and length; held out, if there is enough of that."""
+        """Real text in the model's own tokens and length, from each corpus in turn."""
         if ("real", model.name) not in self.kept:
-            (corpus, tokens), c = next(self.corpora(model)), model.config
-            enough = len(tokens.validation) >= REAL_ROWS * c.length
-            stream, eos = tokens.validation if enough else tokens.stream, model.tokenizer.eos
-            rows = data.Sequences(stream, c.length, eos, not c.flow, corpus.source)
-            spread = rows.spread(max(REAL_ROWS, self.s.num_samples))[0]
-            spread = spread[torch.randperm(len(spread), generator=runtime.seeded("real"))]
-            self.kept["real", model.name] = [sample.to_sample(model, r) for r in spread.tolist()]
+            each = [self.real_rows(model, *pair) for pair in self.corpora(model)]
+            rows = [row for turn in zip_longest(*each) for row in turn if row]
+            self.kept["real", model.name] = [sample.to_sample(model, row) for row in rows]
         return self.kept["real", model.name][: count or self.s.num_samples]
 
-    def bar(self, model: Model) -> float:
-        if self.s.bar is not None:
-            return self.s.bar
-        return metrics.human_bar(item.text for item in self.real(model, REAL_ROWS))
+    def real_rows(self, model: Model, corpus: Corpus, tokens: data.Tokens) -> list[list[int]]:
+        """Shuffled; and held out, if there is enough of that."""
+        c, eos = model.config, model.tokenizer.eos
+        if len(tokens.stream) < c.length:
+            raise ValueError(f"{corpus.source} is shorter than one sample: give more in --data")
+        enough = len(tokens.validation) >= REAL_ROWS * c.length
+        stream = tokens.validation if enough else tokens.stream
+        rows = data.Sequences(stream, c.length, eos, not c.flow, corpus.source)
+        if corpus.source == "xsum":  # the paper reads each article from its start
+            rows.starts = np.concatenate([[0], rows.ends[:-1]])
+        spread = rows.spread(max(REAL_ROWS, self.s.num_samples))[0]
+        return spread[torch.randperm(len(spread), generator=runtime.seeded("real"))].tolist()
 
-    def texts(self, source: str, limit: int | None = None) -> list[dict[str, Any]]:
+    def bar(self, model: Model) -> float:
+        return self.bar_columns(model)["bar"]
+
+    def bar_columns(self, model: Model) -> dict[str, Any]:
+        if self.s.bar is not None:
+            return {"bar": self.s.bar}
+        if ("bar", model.name) not in self.kept:
+            real = [item.text for item in self.real(model, REAL_ROWS)]
+            self.kept["bar", model.name] = calibrated(real)
+        return self.kept["bar", model.name]
+
+    def texts(
+        self, source: str, limit: int | None = None, column: str = ""
+    ) -> list[dict[str, Any]]:
         if not source:
             raise ValueError("there is nothing to score: give --texts=FILE")
-        if not (rows := list(islice(Corpus(source, self.s.text_column).rows(), limit))):
+        if not (rows := list(islice(Corpus(source, column or self.s.text_column).rows(), limit))):
             raise ValueError(f"{source} holds no texts: give one a line, or one a row")
         return rows
 
@@ -213,10 +279,8 @@ class ProbeContext:
     def text_nll(self, texts: list[str]) -> np.ndarray:
         scorer, new = self.needed_scorer(), sorted(set(texts) - self.scored.keys(), key=len)
         for start in self.progress(range(0, len(new), 64), "scoring"):
-            encoded = list(map(scorer.encode, group := new[start : start + 64]))
-            # Only on request: bf16 moves a perplexity by about 1%.
-            with runtime.autocast(self.device, self.s.precision):
-                totals = metrics.text_nll(encoded, scorer.surprise, scorer.window)
+            group = new[start : start + 64]
+            totals = scoring.text_nll(group, scorer, self.device, self.s.precision)
             self.scored.update(zip(group, totals))
         return np.array([self.scored[text] for text in texts]).reshape(-1, 2)
 
@@ -226,8 +290,8 @@ class ProbeContext:
         return row | ({"scorer": self.scorer.name} if self.scorer else {})
 
     def score(self, model: Model, found: list[Sample]) -> dict[str, Any]:
-        texts, tokens = [item.text for item in found], [item.tokens for item in found]
-        row = self.measure(texts, tokens, self.bar(model))
+        texts, tokens = [item.text for item in found], scoring.counted_tokens(model.config, found)
+        row = self.measure(texts, tokens, self.bar(model)) | self.bar_columns(model)
         if model.config.data == "fables":
             verdicts = [verdict for text in texts for verdict in fables.grammatical(text)]
             row["grammatical"] = float(np.mean(verdicts or [False]))
@@ -245,19 +309,35 @@ class ProbeContext:
         return row
 
     def mauve(self, texts: list[str], real: list[str]) -> dict[str, Any]:
-        sides = [[text for text in side if text.strip()] for side in (texts, real)]
+        sides = [[text.strip() for text in side if text.strip()] for side in (texts, real)]
         metrics.require_mauve_size(min(map(len, sides)))
         for text in self.progress(sides[0] + sides[1], "features"):
             if ("feature", text) not in self.kept:
                 with runtime.autocast(self.device, self.s.precision):
                     self.kept["feature", text] = self.needed_scorer().feature(text).float()
         ours, theirs = (torch.stack([self.kept["feature", t] for t in side]) for side in sides)
+        if sys.platform == "darwin":  # there, faiss and torch each bring an OpenMP, and clash
+            os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
+            importlib.import_module("faiss").omp_set_num_threads(1)
         return dict(zip(("mauve", "mauve_std"), metrics.mauve(ours, theirs)))
 
 
-def split_names(names: str) -> list[str]:
-    """At commas, unless the whole is a path."""
-    return [names] if names and Path(names).exists() else [n for n in names.split(",") if n]
+def calibrated(real: list[str]) -> dict[str, Any]:
+    """The human bar, with its interval and the number of texts behind it."""
+    shares = [metrics.seq_rep(text) for text in real]
+    row = metrics.estimate("bar", shares, metrics.percentile_95)
+    row["bar_n"] = len(real)
+    if len(real) < REAL_ROWS // 2:
+        low, high = row["bar_ci"]
+        say(
+            f"note: the bar of {row['bar']:.2%} [{low:.2%}, {high:.2%}] rests on only {len(real)} "
+            "real texts: give more in --data, or set --bar"
+        )
+    return row
+
+
+def short_name(corpus: Corpus) -> str:
+    return ",".join(Path(name).name for name in split_names(corpus.source))
 
 
 Lab = ProbeContext  # its name in earlier releases

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import metrics
 import usdm
-from nanodlm import loading, runtime
+from nanodlm import loading, runtime, scoring
 from nanodlm.loading import Model
 from probes import Panel, Row, probe
 from probes.context import ProbeContext
@@ -63,6 +63,7 @@ def corruption(lab: ProbeContext) -> Iterator[Row]:
                 z = damage(x, rate, model.config.vocab_size, runtime.seeded(lab.s.seed, rate))
                 guessed = [guess(model, rows, rate, bonus) for rows in z.split(lab.s.batch_size)]
                 row = {"ckpt": name, "corpus": corpus, "rate": rate}
+                row["held_out"] = lab.kept["held out", model.name, corpus]
                 yield row | accuracies(x, z, torch.cat(guessed))
 
 
@@ -99,7 +100,15 @@ def nelbo(lab: ProbeContext) -> Iterator[Row]:
                 sums[0].index_put_((noise, group), loss.double(), accumulate=True)
                 sums[1].index_put_((noise, group), torch.ones_like(loss).double(), accumulate=True)
             about = {"ckpt": model.name, "corpus": corpus}
-            yield about | metrics.estimate("nelbo_ppl", means.numpy(), lambda v: np.exp(v.mean()))
+            pairs = np.stack(
+                [means * x.shape[1] / math.log(2), scoring.byte_counts(model.tokenizer, x)], 1
+            )
+            yield (
+                about
+                | {"held_out": lab.kept["held out", model.name, corpus]}
+                | metrics.estimate("nelbo_ppl", means.numpy(), lambda v: np.exp(v.mean()))
+                | metrics.estimate("bits_per_byte", pairs, lambda v: v[:, 0].sum() / v[:, 1].sum())
+            )
             for (index, name), tenth in product(enumerate(GROUPS), range(10)):
                 total, count = sums[:, tenth, index].tolist()
                 row = {"group": name, "noise": (tenth + 0.5) / 10, "tokens": int(count)}

@@ -1,13 +1,15 @@
 """Anybody's texts, and anybody's training logs."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import numpy as np
 
 import metrics
+from nanodlm.corpus import split_names
 from nanodlm.data import BPE, encode_long
-from probes import Panel, Row, probe
-from probes.context import ProbeContext
+from probes import REAL, Panel, Row, probe
+from probes.context import ProbeContext, calibrated
 
 
 @probe(
@@ -16,33 +18,70 @@ from probes.context import ProbeContext
     *(Panel("texts", y, ()) for y in ("rep_mean", "accept", "entropy", "gen_ppl")),
 )
 def score(lab: ProbeContext) -> Iterator[Row]:
-    """How repetitive, varied and fluent are the texts in --texts?"""
-    s, gpt2, rows = lab.s, BPE(), lab.texts(lab.s.texts)
-    texts = [row["text"].strip() for row in rows]
-    if s.words:
-        texts = [metrics.first_words(text, s.words) for text in texts]
-    encoded = [encode_long(gpt2, text) for text in texts]
-    own = not s.words and not s.data and all(is_ids(row.get("tokens")) for row in rows)
-    tokens = [row["tokens"] for row in rows] if own else encoded
+    """How repetitive, varied and fluent are the texts in --texts?
 
-    real, bar = [], metrics.PAPER_BAR
-    if s.data:  # the bar, and MAUVE's other side, come from real text cut to the texts' length
-        length = int(np.median([len(ids) for ids in encoded if ids] or [1]))
-        whole = [encode_long(gpt2, row["text"]) for row in lab.texts(s.data, limit=5000)]
-        real = [gpt2.decode(ids[:length]) for ids in whole if len(ids) >= length]
-        if not real:
-            longest = max(map(len, whole))
-            raise ValueError(
-                f"the texts have {length} tokens and the longest in {s.data} has {longest}: "
-                "give longer real texts, or cut the texts with --words"
-            )
-        bar = metrics.human_bar(real)
-    row = {"texts": s.texts} | lab.measure(texts, tokens, bar if s.bar is None else s.bar)
-    if "mauve" in lab.extras():
-        if not real:
-            raise ValueError("MAUVE compares with real text: add --data")
-        row |= lab.mauve(texts, real[: max(len(texts), metrics.MAUVE_MINIMUM)])
-    yield row | lab.quality(texts, lab.extras())
+    --data adds rows for real text, cut to the texts' lengths. The bar and MAUVE come from those.
+    """
+    s, names = lab.s, split_names(lab.s.texts) or [""]
+    if "mauve" in lab.extras() and not s.data:
+        raise ValueError("MAUVE compares with real text: add --data")
+    sources, columns = names + split_names(s.data), s.text_column.split(",")
+    if len(columns) != len(sources):  # one for all, or one for each of --texts and then --data
+        columns = [s.text_column] * len(sources)
+    limit = 5000 if s.max_docs is None else s.max_docs or None
+    corpora = {
+        source: shortened(lab.texts(source, limit, column), s.words)
+        for source, column in list(zip(sources, columns))[len(names) :]
+    }
+    human = []
+    for name, column in zip(names, columns):
+        rows = lab.texts(name, None, column)
+        texts = shortened(rows, s.words)
+        own = not s.words and column == "text" and all(is_ids(row.get("tokens")) for row in rows)
+        real = {source: alike(whole, texts, source) for source, whole in corpora.items()}
+        pooled = [text for turn in zip_longest(*real.values()) for text in turn if text]
+        bar = {"bar": metrics.PAPER_BAR if s.bar is None else s.bar}
+        bar = calibrated(pooled) if pooled and s.bar is None else bar
+        tokens = [row["tokens"] for row in rows] if own else None
+        row = {"texts": name} | figures(lab, texts, tokens, bar)
+        if "mauve" in lab.extras():
+            count = min(len(pooled), max(len(texts), metrics.MAUVE_MINIMUM))
+            row |= lab.mauve(texts[:count], pooled[:count])
+        yield row
+        for source, cut in real.items():
+            label = f"{REAL}: {source}" + (f", cut as {name}" if len(names) > 1 else "")
+            human.append({"texts": label} | figures(lab, cut, None, bar))
+    yield from human
+
+
+def shortened(rows: list[Row], words: int) -> list[str]:
+    texts = [row["text"].strip() for row in rows]
+    return [metrics.first_words(text, words) for text in texts] if words else texts
+
+
+def alike(real: list[str], texts: list[str], source: str) -> list[str]:
+    """Real texts cut to the lengths of the texts, rank for rank. A set like itself stays whole."""
+    gpt2 = BPE()
+    lengths = sorted(len(encode_long(gpt2, text)) for text in texts if text) or [1]
+    encoded = [encode_long(gpt2, text) for text in real if text]
+    ranks = np.argsort(np.argsort([len(ids) for ids in encoded], kind="stable"))
+    wanted = [lengths[rank * len(lengths) // len(ranks)] for rank in ranks]
+    cut = [gpt2.decode(ids[:size]) for ids, size in zip(encoded, wanted) if len(ids) >= 0.8 * size]
+    if not cut:
+        raise ValueError(
+            f"the texts have {lengths[len(lengths) // 2]} tokens and those in {source} far fewer: "
+            "give longer real texts, or cut both with --words"
+        )
+    return cut
+
+
+def figures(lab: ProbeContext, texts: list[str], own: list[list[int]] | None, bar: Row) -> Row:
+    """`entropy` is of the texts' own tokens if they have them, and `gpt2_entropy` never is."""
+    gpt2 = BPE()
+    encoded = [encode_long(gpt2, text) for text in texts]
+    row = lab.measure(texts, own or encoded, bar["bar"]) | bar
+    counted = [metrics.entropy(ids) for ids, text in zip(encoded, texts) if len(text.split()) >= 4]
+    return row | metrics.estimate("gpt2_entropy", counted) | lab.quality(texts, lab.extras())
 
 
 def is_ids(value: object) -> bool:

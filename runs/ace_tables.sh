@@ -3,11 +3,8 @@
 set -euo pipefail
 B=embedded-language-flows/ELF-B-owt-torch
 ALL=$B,embedded-language-flows/ELF-M-owt-torch,embedded-language-flows/ELF-L-owt-torch
-# The paper's human bar, and its real text: BBC articles.
-probe() {
-  python probe.py "$1" --num_samples=1000 --bar=0.0192 \
-    --data=EdinburghNLP/xsum --text_column=document --max_docs=1000 "${@:2}"
-}
+# The defaults at this size are the paper's: 1,000 samples, beside XSum's validation articles.
+probe() { python probe.py "$@"; }
 
 # The paper steers all three sizes with ELF-B's direction.
 [ -e out/elf-b.pt ] || python export.py --ckpt=$B --out=out/elf-b.pt

@@ -4,9 +4,12 @@ set -euo pipefail
 MAIN=out/duo,out/duo-ctr,out/nelbo,out/nelbo-ctr,out/sedd,out/sedd-ctr
 LAMBDAS=out/duo,out/duo-ctr,out/duo-ctr0.1,out/nelbo,out/nelbo-ctr,out/nelbo-ctr0.1
 CORPORA=openwebtext,lm1b,agnews,arxiv,pubmed,wikitext
-probe() { python probe.py "$1" --num_samples=1024 --eval_size=1000000 "${@:2}"; }
+probe() {
+  case $1 in corruption | nelbo) local size=--eval_size=1000000 ;; *) local size=--num_samples=1024 ;; esac
+  python probe.py "$1" $size "${@:2}"
+}
 
-probe transitions                                         # Table 2
+python probe.py transitions                               # Table 2
 probe corruption --ckpt=$MAIN --data=$CORPORA             # Figure 1; Tables 9, 12 to 16
 probe nelbo --ckpt=$MAIN --data=$CORPORA                  # Figures 5, 8; Tables 3 to 6
 probe churn --ckpt=$MAIN --steps=500 --num_samples=512    # Figure 2

@@ -65,7 +65,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(suffix):
     messy = write(
         f"mes données/é t{suffix.upper()}", newline="\r\n", encoding="utf-8-sig", gap="\n \n"
     )
-    documents = ["\n".join(TEXTS)] if suffix == ".txt" else TEXTS
+    documents = [*map(str.strip, "\n".join(TEXTS).split(data.END))] if suffix == ".txt" else TEXTS
     expected = [token for ids in BPE.encode(documents) for token in [*ids, BPE.eos]]
     for source in clean, messy, messy.parent:
         assert tokens(source).stream.tolist() == expected
@@ -107,9 +107,9 @@ def test_a_line_with_a_megabyte_of_spaces_is_scored():
 
 def test_files_that_are_not_read_are_mentioned(capsys):
     write("folder/a.txt")
-    Path("folder/notes.md").write_text("left out")
+    Path("folder/notes.docx").write_text("left out")
     tokens("folder")
-    assert "notes.md" in capsys.readouterr().err
+    assert "notes.docx" in capsys.readouterr().err
 
 
 def test_cutting_a_long_document_does_not_change_its_tokens(monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import sample
 from nanodlm import figures, loading
 from probes import PROBES, Panel, estimators, feedback, mechanism, retention, steering, tail
 from probes.context import ProbeContext, Settings
+from probes.flags import READS
 from sample import Sample
 
 QUICK = "--num_samples=6 --steps=4 --eval_size=8 --scorer=none --device=cpu --out_dir=."
@@ -105,6 +107,25 @@ class Lengths:
         return torch.tensor([float(text.count(letter)) for letter in "aeiou "])
 
 
+# Read only beside another flag, or by the scorer that these tests replace.
+ONLY_WITH_OTHERS = {"text_column", "cola_model", "damage", "scorer"}
+
+
+def flags_read(monkeypatch):
+    """Fills with each setting that is read for its use, and not to be copied or checked."""
+    read = set()
+
+    def spy(settings, name):
+        caller = sys._getframe(1)
+        copied = caller.f_globals["__name__"] == "dataclasses" or "f" in caller.f_locals
+        if not copied and not caller.f_code.co_name.startswith("check"):
+            read.add(name)
+        return object.__getattribute__(settings, name)
+
+    monkeypatch.setattr(Settings, "__getattribute__", spy)
+    return read
+
+
 @pytest.mark.parametrize("name", sorted(PROBES.keys() - {"score"}))
 def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch, capsys):
     for extra in "matplotlib", "mauve", "sacrebleu", "wordfreq":
@@ -117,7 +138,10 @@ def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch
         "": f"--ckpt={runs['duo']}",
     }[PROBES[name].family]
     flags += {"budgets": " --sweep=2,8", "mauve": " --num_samples=20 --sweep=0"}.get(name, "")
+    read = flags_read(monkeypatch)
+    flags += " --ace_lambda=2" if name in ("reward", "nonwords") else ""
     probe.main([name, *QUICK.split(), *flags.split()])
+    assert set(READS[name].split()) - ONLY_WITH_OTHERS <= read
     rows = rows_of(f"{name}.jsonl")
     for panel in PROBES[name].panels:
         assert any(panel.x in row and panel.y in row for row in rows)
@@ -233,7 +257,7 @@ def test_a_probes_help_says_what_it_sweeps_and_an_idle_sweep_is_noted(runs, caps
         probe.main(["corruption", "--help"])
     assert "--sweep sets the share of tokens corrupted" in capsys.readouterr().out
     probe.main(["churn", *QUICK.split(), f"--ckpt={runs['duo']}", "--sweep=1,2"])
-    assert "--sweep had no effect" in capsys.readouterr().err
+    assert "--sweep" in capsys.readouterr().err.partition("does not use")[2]
 
 
 def test_the_samples_behind_a_direction_are_drawn_once(runs, monkeypatch):

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -123,7 +122,7 @@ def test_repeats_are_marked():
 
 def test_show_redraws_on_a_terminal_and_saves_a_gif(runs):
     image = pytest.importorskip("PIL.Image")
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", exc_type=ImportError).openpty()
     flags = f"--ckpt={runs['duo']} --show --steps=4 --num_samples=1 --gif=run.gif".split()
     subprocess.run([sys.executable, ROOT / "sample.py", *flags], stdout=theirs, check=True)
     screen = os.read(ours, 2**16).decode()

@@ -1,7 +1,6 @@
 import math
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -86,6 +85,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(monkeypatch):
 def test_a_full_disk_leaves_the_last_checkpoint_whole():
     fit("--max_steps=2 --out_dir=run")
     before = Path("run/ckpt.pt").read_bytes()
+    resource = pytest.importorskip("resource")
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limit[1]))
     try:
@@ -127,6 +127,8 @@ def test_a_run_survives_being_killed(kills):
 @pytest.fixture
 def hangup():
     """Sets what SIGHUP does, for one test."""
+    if os.name != "posix":
+        pytest.skip("no POSIX signals")
     before = signal.getsignal(signal.SIGHUP)
     yield lambda handler: signal.signal(signal.SIGHUP, handler)
     signal.signal(signal.SIGHUP, before)
@@ -149,8 +151,9 @@ def test_one_flipped_bit_in_the_weights_is_refused_by_name():
         checkpoint.read(path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_saves_and_exits(number, hangup):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_saves_and_exits(name, hangup):
+    number = getattr(signal, name)
     hangup(signal.SIG_DFL)
     child = launch(small("--max_steps=100000 --save_every=100000 --out_dir=run"))
     while not Path("run/log.jsonl").exists() and child.poll() is None:

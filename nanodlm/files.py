@@ -1,0 +1,53 @@
+"""Writing files: whole or not at all, and caches that no command depends on."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from nanodlm.cli import RANK
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Until the new file is whole and on disk, the old one stays. A part is never left behind."""
+    partial = path.with_name(f"{path.name}{RANK or ''}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps it
+        if not isinstance(cause, OSError) or not cause.errno:  # not from writing
+            raise
+        raise OSError(
+            f"could not write {path} ({cause.strerror}); any earlier one is intact: free space, "
+            "or write somewhere else"
+        ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+@functools.cache
+def temporary() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+def cache_folder() -> Path:
+    """out/cache; or where that cannot be written, a folder that lasts as long as the command."""
+    folder = Path("out/cache")
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else Path(temporary().name)
