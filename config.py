@@ -73,7 +73,13 @@ class Config:
     precision: Precision = "auto"
     compile: bool | None = None  # use torch.compile; by default only on CUDA
 
+    # Vocabulary, pairs, and finer points of the recipes
     fit_vocab: bool = False  # keep the --vocab_size tokens that the data uses most
+    source_column: str = ""  # train a conditional flow, from this column to --text_column
+    source_length: int = 0  # a conditional flow cuts its sources to this; 0 is half of --length
+    pack: bool = False  # fill a flow's rows across documents, as ELF does
+    pool_padding: bool = True  # count padding in the anti-attractor penalty; off in any new run
+    ema_warmup: bool = True  # raise the average's decay from 0.1, so that a short run shows
 
     SIGNED = ("time_mean",)
     POSITIVE = (
@@ -84,7 +90,16 @@ class Config:
 
     @property
     def flow(self) -> bool:
+        """ELF, or a released flow of another kind."""
+        return self.loss in ("flow", "langflow", "plaid")
+
+    @property
+    def elf(self) -> bool:
         return self.loss == "flow"
+
+    @property
+    def conditional(self) -> bool:
+        return self.source_length > 0
 
     @property
     def t5(self) -> bool:
@@ -102,7 +117,8 @@ UNIFORM_ONLY = {
 }
 FLOW_ONLY = {
     *("size", "encoder", "channels", "bottleneck", "time_mean", "decoder_noise", "ace_scale"),
-    *("noise_scale", "attractor_weight", "direction"),
+    *("noise_scale", "attractor_weight", "direction", "source_column", "source_length", "pack"),
+    "pool_padding",
 }
 # What a network's weights mean, and so what --init_from inherits.
 INHERITED = {
@@ -163,6 +179,7 @@ PAPER_FLOW: dict[str, Any] = {
     "lr": 2e-3,
     "muon_lr": 2e-3,
     "warmup_steps": 9500,
+    "pack": True,
 }
 PRESETS = {
     "tiny": TINY,
@@ -176,6 +193,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "M": {"width": 1056, "depth": 24, "heads": 16, "micro_batch": 4},
     "L": {"width": 1280, "depth": 32, "heads": 16, "micro_batch": 2},
 }
+EPOCHS = {"B": 5, "M": 4, "L": 3}  # of OpenWebText, at 19,000 steps each
 T5 = {"vocab_size": 32_100, "channels": 512}
 
 
@@ -192,6 +210,12 @@ def resolve(flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> C
     if name == "tiny flow" and given.get("encoder") == "t5":
         name = "tiny t5 flow"
     c = Config(**PRESETS[name] | SIZES[asked.size] | given)
+    c.pool_padding = flags.get("pool_padding", False)
+    if name == "paper flow":
+        c.max_steps = flags.get("max_steps", 19_000 * EPOCHS[c.size])
+    if c.source_column:
+        c.source_length, c.pack = c.source_length or c.length // 2, False
+        c.decoder_noise = flags.get("decoder_noise", 1.0 if c.t5 else c.decoder_noise)
     if c.t5 and not inherited:
         if not c.fit_vocab:
             if flags.get("vocab_size", T5["vocab_size"]) != T5["vocab_size"]:
@@ -218,6 +242,10 @@ def check(c: Config, flags: dict[str, Any]) -> None:
     if foreign := flags.keys() & (UNIFORM_ONLY if c.flow else FLOW_ONLY):
         name, owner = min(foreign), "duo, nelbo or sedd" if c.flow else "flow"
         raise ValueError(f"--{name} does not apply to --loss={c.loss}: drop it, or use {owner}")
+    if c.flow and not c.elf:
+        raise ValueError(f"{c.loss} can be sampled and probed, but not trained: use --loss=flow")
+    if c.conditional and not (c.source_column and c.source_length < c.length):
+        raise ValueError("pairs need a --source_column, and a --source_length below --length")
     if c.width % (2 * c.heads):
         raise ValueError(f"--width={c.width} must be an even multiple of --heads={c.heads}")
     if not 257 <= c.vocab_size <= GPT2_VOCAB and not c.init_from:  # released DUO has one more

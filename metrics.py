@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 PAPER_BAR = 0.0192  # the paper's 95th percentile of seq-rep-4, over whole BBC articles
 MAUVE_MINIMUM = 20
+LONG_WORD = re.compile(r"\b[^\W\d_]{4,}\b")
 
 
 def repeated_share(items: Sequence[Hashable], n: int) -> float:
@@ -154,15 +155,20 @@ def summary(
     return row
 
 
-def non_words(texts: Iterable[str]) -> tuple[float | None, float | None]:
-    """Of the words of four letters or more, the share in no dictionary; and of texts with any."""
+def non_word_spots(text: str) -> list[re.Match]:
     from wordfreq import zipf_frequency
 
-    found = [re.findall(r"\b[^\W\d_]{4,}\b", text) for text in texts]
-    wrong = [sum(zipf_frequency(word, "en") == 0 for word in words) for words in found if words]
+    return [word for word in LONG_WORD.finditer(text) if zipf_frequency(word[0], "en") == 0]
+
+
+def non_words(texts: Iterable[str]) -> tuple[float | None, float | None]:
+    """Of the words of four letters or more, the share in no dictionary; and of texts with any."""
+    found = [text for text in texts if LONG_WORD.search(text)]
+    wrong = [len(non_word_spots(text)) for text in found]
     if not wrong:
         return None, None
-    return sum(wrong) / sum(map(len, found)), float(np.mean(np.array(wrong) > 0))
+    words = sum(len(LONG_WORD.findall(text)) for text in found)
+    return sum(wrong) / words, float(np.mean(np.array(wrong) > 0))
 
 
 def self_bleu(texts: Sequence[str], references: int = 50) -> float | None:

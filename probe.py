@@ -86,6 +86,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     models = load_models(name, s, flags)
     if any(model.config.flow and model.config.preset == "paper" for model in models):
         s = replace(s, num_samples=flags.get("num_samples", 1000))  # as in the ACE paper
+    if name != "task" and any(model.config.conditional for model in models):
+        raise ValueError(f"{name} is for unconditional flows: probe a conditional one with task")
+    for model in models:
+        s = sample.suited(model, s, flags)
     lab = ProbeContext(s, models, flags)
     folder = Path(s.out_dir)
     with suppress(OSError):

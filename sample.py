@@ -10,7 +10,6 @@ Samples go to standard output and all else to standard error. Brackets below hol
 
 import functools
 import importlib
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import ace
+import conditional
 import flow_sc
 import metrics
 import usdm
@@ -36,6 +36,7 @@ from nanodlm import (
     jsonl,
     loading,
     pretrained,
+    prompts,
     renamed,
     runtime,
     scoring,
@@ -91,8 +92,16 @@ def flow_states(
         draws = [torch.randn(c.length, c.channels, generator=g, device=device) for g in generators]
         return (s.noise_scale or c.noise_scale) * torch.stack(draws)
 
-    times = [flow_sc.time_grid(s.total_steps(model), g, c.time_mean) for g in generators]
-    return flow_sc.sample(model, noise(), torch.stack(times), noise, s.guidance, s.churn, feedback)
+    steps = s.total_steps(model)
+    if not c.elf:  # LangFlow and Plaid bring samplers of their own, with the same hook
+        return model.net.sample(model, noise, steps, feedback, prompts.holder(model, s))
+    times = torch.stack([flow_sc.time_grid(steps, g, c.time_mean) for g in generators])
+    if not c.conditional:
+        return flow_sc.sample(model, noise(), times, noise, s.guidance, s.churn, feedback)
+    x, source = prompts.source_latents(model, s, indices)
+    net = conditional.guided(model, x, source, s.cfg)
+    states = flow_sc.sample(net, noise(), times, noise, s.guidance, s.churn, feedback)
+    return (state._replace(z=x.where(source[..., None], state.z)) for state in states)
 
 
 def dose(model: Model, s: Sampler) -> float:
@@ -141,7 +150,7 @@ def uniform_states(model: Model, s: Sampler, indices: range) -> Iterator[Tensor]
     """The tokens (B, L) at the start, and after each step."""
     K, scores = model.config.vocab_size, model.config.scores
     generators = [runtime.seeded(s.seed, i) for i in indices]
-    wanted = template(model, s).expand(len(indices), -1)
+    wanted = prompts.template(model, s).expand(len(indices), -1)
     noise = torch.stack([torch.randint(K, wanted.shape[1:], generator=g) for g in generators])
     z, given = torch.where(wanted < 0, noise, wanted).to(model.device), wanted.to(model.device) >= 0
     yield z
@@ -161,30 +170,16 @@ def uniform_states(model: Model, s: Sampler, indices: range) -> Iterator[Tensor]
     )
 
 
-def template(model: Model, s: Sampler) -> Tensor:
-    """The prompt's tokens, with -1 wherever the model is to write. (L,)."""
-    length, eos = model.config.length, model.tokenizer.eos
-    # A word's token holds the space before it, so a space before what the model writes is dropped.
-    tokens = [eos] if s.prompt or s.repair else []
-    parts = [s.repair] if s.repair else re.split(r" *<gap:(\d{1,6})>", s.prompt.rstrip(" "))
-    for index, part in enumerate(parts):
-        if not s.repair and "<gap" in part:
-            raise ValueError("a gap in --prompt needs its size in tokens: write it as <gap:5>")
-        tokens += [-1] * int(part) if index % 2 else model.tokenizer.encode([part])[0]
-    if len(tokens) >= length:
-        fit = f"{len(tokens) - 1} tokens and {model.name} has room for {length - 2}"
-        raise ValueError(f"the text given is {fit}: shorten it")
-    return torch.tensor(tokens + ([eos] if s.repair else [-1] * (length - len(tokens))))
-
-
 # Either family, a batch at a time.
 
 
 def to_sample(model: Model, tokens: list[int], pooled: Tensor | None = None) -> Sample:
-    """A flow's text stops at the first end of text. A uniform-state model's loses its frame."""
-    eos = model.tokenizer.eos
-    if model.config.flow:
+    """ELF's text stops at the first end of text. A uniform-state model's loses its frame."""
+    c, eos = model.config, model.tokenizer.eos
+    if c.elf and not c.pack:
         inner = tokens = tokens[: tokens.index(eos)] if eos in tokens else tokens
+    elif c.flow:  # its rows run across documents
+        inner = [token for token in tokens if token != eos]
     else:
         inner = tokens[1:] if tokens[0] == eos else tokens
         inner = inner[:-1] if tokens[-1] == eos else inner
@@ -205,12 +200,24 @@ def uniform_batch(model: Model, s: Sampler, indices: range, seen: Observer) -> l
 def flow_batch(
     model: Model, s: Sampler, indices: range, feedback: flow_sc.Feedback, seen: Observer
 ) -> list[Sample]:
-    decode, means = functools.partial(flow_sc.decode, model, model.head, w=s.guidance), []
+    means = []
     for step, state in enumerate(flow_states(model, s, indices, feedback), 1):
         means.append(state.p.mean(1, keepdim=True))
-        seen(step, functools.partial(decode, state.x_hat))
+        seen(step, functools.partial(flow_tokens, model, s, state, state.x_hat))
     pools = list(ace.pool(means).cpu()) if len(means) > 1 else [None] * len(indices)
-    return [to_sample(model, *pair) for pair in zip(decode(state.z).tolist(), pools)]
+    rows = flow_tokens(model, s, state, state.z).tolist()
+    if model.config.conditional:  # the sample is what follows the source
+        sizes = prompts.source_rows(model, s, indices)[1].sum(1).tolist()
+        rows = [row[size:] for row, size in zip(rows, sizes)]
+    return [to_sample(model, *pair) for pair in zip(rows, pools)]
+
+
+def flow_tokens(model: Model, s: Sampler, state: flow_sc.State, latents: Tensor) -> Tensor:
+    """ELF decodes the latents. The other flows name tokens in any pass. -> (B, L)."""
+    if model.config.elf:
+        return flow_sc.decode(model, model.head, latents, s.guidance)
+    wanted = prompts.template(model, s).to(model.device)
+    return wanted.where(wanted >= 0, model(state.z, state.p, state.t)[1])
 
 
 def samples(
@@ -306,6 +313,15 @@ def settings(flags: dict[str, Any]) -> Settings:
     return s
 
 
+def suited(model: Model, s: Any, flags: dict[str, Any]) -> Any:
+    """The settings, with ELF's defaults for a conditional flow, and a sample for each source."""
+    if not model.config.conditional:
+        return s
+    usual = {"guidance": 1.0, "churn": 0.0}
+    usual |= {"num_samples": len(prompts.sources(s))} if s.sources else {}
+    return replace(s, **{name: value for name, value in usual.items() if name not in flags})
+
+
 def write(model: Model, s: Settings, printing: bool) -> list[Sample]:
     """The samples, also sent wherever the settings ask."""
     if s.compile:
@@ -341,6 +357,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     s = settings(flags)
     model = loading.load(s.ckpt or default_checkpoint(flags), s.device, s.precision)
     check(model, s, flags)
+    s = suited(model, s, flags)
     size, steps = sum(p.numel() for p in model.net.parameters()), s.total_steps(model)
     say(f"{model.name}: {model.config.loss}, {size:,} parameters, {steps} steps on {model.device}")
     if model.config.data == "fables":

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import ace
+import conditional
 import config
 import ctr_reg
 import curriculum
@@ -36,6 +37,7 @@ from nanodlm import (
     held_out,
     loading,
     optim,
+    pairs,
     renamed,
     run_setup,
     runtime,
@@ -127,22 +129,33 @@ class Flow(nn.Module):
         generator = runtime.seeded(key, step, device=device)
         noise = flow_sc.training_noise((*tokens.shape, c.channels), generator, c.time_mean)
         roles = flow_sc.assign_roles(len(tokens), step)
-        counts = int(mask.sum()), max(1, len(roles) - roles.count("decoder"))
-        batch = to_device(tokens, device), to_device(mask, device), *noise
+        scored = int((mask != pairs.SOURCE if c.conditional else mask).sum())
+        counts = scored, max(1, len(roles) - roles.count("decoder"))
+        batch: tuple = to_device(tokens, device), to_device(mask, device), *noise
+        if c.conditional:
+            batch += (torch.rand(len(mask), generator=generator, device=device) < conditional.DROP,)
         return [(roles[i::n], counts, *(v[i::n] for v in batch)) for i in range(n)]
 
     def forward(
         self, roles: list[str], counts: tuple[int, int], tokens: Tensor, mask: Tensor, *noise: Any
     ) -> Tensor:
         """This micro-batch's part of the loss. `counts` are the batch's tokens and flow rows."""
-        c, x = self.config, self.encoder(tokens, mask)
-        drawn = flow_sc.Noise(*(v.contiguous() for v in noise))
+        c, net = self.config, self.trunk
+        if c.conditional:
+            source, dropped = mask == pairs.SOURCE, noise[4]  # its mask has each position's part
+            x = self.encoder(tokens, conditional.visibility(source, mask != pairs.PADDING, dropped))
+            x = x.masked_fill((source & dropped[:, None])[..., None], 0)
+            net, mask = conditional.holding(net, x, source), ~source
+        else:
+            x = self.encoder(tokens, mask)
+        drawn = flow_sc.Noise(*(v.contiguous() for v in noise[:4]))
         scales = c.noise_scale, c.decoder_noise
-        total, x_hat = flow_sc.loss(
-            self.trunk, self.head_loss, x, tokens, mask, drawn, roles, *scales
-        )
+        total, x_hat = flow_sc.loss(net, self.head_loss, x, tokens, mask, drawn, roles, *scales)
         loss = total / counts[0]
         if self.d is not None:  # Eq. 18 of the ACE paper
+            if not c.pool_padding:
+                text = mask[: len(x_hat), :, None]
+                x_hat = (x_hat * text).sum(1, keepdim=True) / text.sum(1, keepdim=True)
             loss = loss + c.attractor_weight * ace.penalty(x_hat, self.d).sum() / counts[1]
         return loss
 
@@ -160,7 +173,7 @@ def train(c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device
         loss = accumulate(c, run.objective, wrapped, batch, step)  # forward and backward
         grad_norm = nn.utils.clip_grad_norm_(run.objective.parameters(), c.clip)
         optim.step(run.optimisers, lr_scale=min(1, (step + 1) / max(c.warmup_steps, 1)))
-        optim.update_average(run.ema.net, run.net, step + 1, c.ema_decay)
+        optim.update_average(run.ema.net, run.net, step + 1, c.ema_decay, c.ema_warmup)
         progress.record(loss, grad_norm)
 
 
@@ -206,6 +219,9 @@ def validate(
         row["bits_per_byte"] = nats / math.log(2) * batch[0].numel() / size
     quick = c.preset == "tiny" or model.device.type == "cuda"
     sampler = sample.Sampler(num_samples=1, steps=64 if quick else 4)
+    if c.conditional:
+        source = batch[0][0][batch[1][0] == pairs.SOURCE].tolist()
+        sampler = sample.suited(model, replace(sampler, prompt=model.tokenizer.decode(source)), {})
     return row | {"sample": next(sample.samples(model, sampler, label=None)).text}
 
 
@@ -237,7 +253,7 @@ class Run:
         average = copy.deepcopy(self.net).eval().requires_grad_(False)
         tokenizer = loading.tokenizer_for(c, self.kept.get("vocabulary"))
         precision = runtime.pick_precision(c.precision, device)
-        self.ema = loading.Model(c.out_dir, c, average, tokenizer, precision)
+        self.ema = loading.Model(c.out_dir, c, average, tokenizer, precision, dict(self.kept))
 
         c = replace(c, compile=device.type == "cuda" if c.compile is None else c.compile)
         d = self.kept["attractor"].to(device) if "attractor" in self.kept else None
@@ -267,7 +283,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     c, start = run_setup.from_flags(cli.parse(Config, argv, __doc__, config.preset_values))
     if not c.flow:
         token_loss(c.loss, 0)  # an unknown loss is refused before any work
-    device, corpus = runtime.training_device(c.device, c.precision), Corpus(c.data, c.text_column)
+    device = runtime.training_device(c.device, c.precision)
+    corpus = Corpus(c.data, c.text_column, source_column=c.source_column)
     run_setup.announce(c, corpus, device)
     with run_setup.locked_folder(c):
         train(c, start, corpus, device)

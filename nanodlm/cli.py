@@ -21,13 +21,15 @@ from nanodlm.imports import ROOT as ROOT
 from nanodlm.show import printable
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # by torchrun
-PATHS = {"out_dir", "out", "gif", "direction", "ckpt", "init_from", "data", "texts"}
+PATHS = {"out_dir", "out", "gif", "direction", "ckpt", "init_from", "data", "texts", "sources"}
 PATHS |= {"scorer", "cola_model"}
 COMMANDS = ("train", "sample", "probe", "bench", "export")
 EXTRAS = {
     "transformers": "hub",
     "huggingface_hub": "hub",
     "safetensors": "hub",
+    "tokenizers": "hub",
+    "rouge_score": "metrics",
     "matplotlib": "plot",
     "PIL": "plot",
     "wordfreq": "metrics",

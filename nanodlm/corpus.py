@@ -91,6 +91,10 @@ def hub_rows(hub: Hub) -> Iterator[tuple[Any, str]]:
         ) from None
 
 
+def picked(rows: Iterable[tuple[Any, str]], columns: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    return (tuple(cell(row, name, place).strip() for name in columns) for row, place in rows)
+
+
 def own_output(file: Path, given: Path) -> bool:
     """Whether a search of the folder `given` has strayed into out/, or onto a run's log."""
     ours = Path("out").resolve(), Path("out/cache").resolve()
@@ -106,11 +110,18 @@ def own_output(file: Path, given: Path) -> bool:
 class Corpus:
     """What --data names. Making one checks the name and reads nothing.
 
-    `first_release` reads as that did, for its runs: fewer kinds of file, and no markers.
+    `first_release` reads as that did, for its runs: fewer kinds of file, and no markers. With a
+    `source_column`, each row is two documents: its source, and then its text.
     """
 
-    def __init__(self, source: str, column: str = "text", first_release: bool = False) -> None:
-        self.first_release = first_release
+    def __init__(
+        self,
+        source: str,
+        column: str = "text",
+        first_release: bool = False,
+        source_column: str = "",
+    ) -> None:
+        self.first_release, self.source_column = first_release, source_column
         path = SHIPPED.get(source, Path(source).expanduser())
         self.source, self.column, self.hub = source, column, NAMED.get(source)
         self.files: list[Path] = []
@@ -151,6 +162,7 @@ class Corpus:
     def key(self) -> str:
         """Changes whenever the files' content does. A hub data set is known by its name."""
         digest = hashlib.sha256(repr((self.column, self.hub and self.hub[:4])).encode())
+        digest.update(self.source_column.encode())
         for part in self.parts:
             digest.update(part.key().encode())
         if self.toy:
@@ -185,9 +197,26 @@ class Corpus:
         if self.hub or self.toy:
             yield from ({"text": "".join(document)} for document in self.documents())
 
+    def cells(self, *columns: str) -> Iterator[tuple[str, ...]]:
+        """These columns of each row that has text in them all. A plain file has one column."""
+        tables = [part.cells(*columns) for part in self.parts]
+        for path in self.files:
+            if kind(path) not in TABLES and len(columns) > 1:
+                raise ValueError(f"{path} has no columns: give pairs in a table, such as .csv")
+            plain = (({columns[0]: line}, "") for line in readers.lines(path))
+            rows = TABLES[kind(path)](path, columns[0]) if kind(path) in TABLES else plain
+            tables.append(picked(rows, columns))
+        tables += [picked(hub_rows(self.hub), columns)] if self.hub else []
+        return (cells for table in tables for cells in table if all(cells))
+
     def documents(self) -> Iterator[Iterable[str]]:
         """One for each row of a table, and one for each plain file or marker in it."""
         self.mention_ignored()
+        if self.source_column:
+            yield from (
+                [text] for pair in self.cells(self.source_column, self.column) for text in pair
+            )
+            return
         for part in self.parts:
             yield from part.documents()
         for path in self.files:

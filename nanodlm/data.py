@@ -213,14 +213,22 @@ def require_intact() -> None:
             )
 
 
+def document_ends(stream: np.ndarray, eos: int) -> np.ndarray:
+    blocks = range(0, len(stream), 2**24)
+    found = [i + 1 + np.flatnonzero(stream[i : i + 2**24] == eos) for i in blocks]
+    return np.unique(np.concatenate([*found, [len(stream)]]))
+
+
 class Sequences:
     """A stream cut into rows of one length.
 
     Framed rows, for uniform-state models, run across documents and have the end-of-text id at both
-    ends. Otherwise, for the flow, a row stays within one document and is padded.
+    ends. Otherwise, for the flow, a row stays within one document and is padded, unless packed.
     """
 
-    def __init__(self, stream: np.ndarray, length: int, eos: int, framed: bool, name: str) -> None:
+    def __init__(
+        self, stream: np.ndarray, length: int, eos: int, framed: bool, name: str, pack: bool = False
+    ) -> None:
         self.stream, self.length, self.eos, self.framed = stream, length, eos, framed
         self.span = length - 2 if framed else length
         self.recut = True  # each epoch cuts long documents at new places
@@ -229,13 +237,11 @@ class Sequences:
                 f"{name} has {len(stream)} tokens and one sequence of length {length} needs "
                 f"{self.span}: give more text, or lower --length"
             )
-        if framed:
+        if framed or pack:
             self.starts = np.arange(0, len(stream) - self.span + 1, self.span)
             self.ends = np.array([len(stream)])
         else:
-            blocks = range(0, len(stream), 2**24)
-            found = [i + 1 + np.flatnonzero(stream[i : i + 2**24] == eos) for i in blocks]
-            self.ends = np.unique(np.concatenate([*found, [len(stream)]]))
+            self.ends = document_ends(stream, eos)
             sizes = np.diff(self.ends, prepend=0)
             rows = -(-sizes // length)
             within = np.arange(rows.sum()) - np.repeat(rows.cumsum() - rows, rows)

@@ -8,7 +8,7 @@ from typing import Any
 from nanodlm import files
 
 Row = dict[str, Any]
-PERCENT = ("rep_", "accept", "non_words", "with_non_words", "copy_rate", "grammatical")
+PERCENT = ("rep_", "accept", "non_words", "with_non_words", "copy_rate", "grammatical", "final_rep")
 LABELS = {
     "clean_acc": "accuracy on clean tokens",
     "corrupted_acc": "accuracy on corrupted tokens",
@@ -22,7 +22,7 @@ LABELS = {
     "fraction": "fraction of the run",
     "mauve": "MAUVE",
 }
-SCREEN = 110  # columns of text
+SCREEN, LONGEST = 110, 100  # columns and rows of text
 NAMING = {  # the columns that say which row is which
     *("ckpt", "corpus", "texts", "run", "rate", "noise", "alpha", "ace_lambda", "fraction"),
     *("direction", "method", "setting", "steps", "greedy_steps", "case"),
@@ -77,6 +77,9 @@ def table(rows: Iterable[Row]) -> str:
         kinds.setdefault(next(fitting, names), []).append(row)
     tables = []
     for names, group in kinds.items():
+        if len(group) > LONGEST:
+            tables.append(f"{len(group)} rows of {', '.join(names)} are in the file and the figure")
+            continue
         columns = [[name, *(with_interval(row, name) for row in group)] for name in names]
         if len(group) == 1 or (len(group) <= 4 and len(names) > 8):
             tables.append(aligned(columns))  # on its side
@@ -108,6 +111,11 @@ def draw_panel(axes: Any, rows: list[Row], panel: Any, reference: str, styles: d
     from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
     x, y = panel.x, panel.y
+    if dots := [row for row in rows if panel.colour in row]:
+        xs, ys, shades = ([row[key] for row in dots] for key in (x, y, panel.colour))
+        drawn = axes.scatter(xs, ys, 12, shades, cmap="magma_r", edgecolors="#999", linewidths=0.3)
+        axes.figure.colorbar(drawn, ax=axes, label="seq-rep-4", format=PercentFormatter(1, 0))
+        rows = [row for row in rows if panel.colour not in row]
     varying = [key for key in panel.series if len({row.get(key) for row in rows} - {None}) > 1]
     lines: dict[str, list[Row]] = {}
     for row in rows:

@@ -41,9 +41,15 @@ def table(tokens: Tensor, K: int, channels: int, generator: Generator) -> Tensor
     return F.normalize(rows, dim=-1) * channels**0.5
 
 
-def encode(table: Tensor, tokens: Tensor) -> Tensor:
-    """Tokens (B, L) -> latents (B, L, C). Each neighbour has its own order of channels."""
+def encode(table: Tensor, tokens: Tensor, sees: Tensor | None = None) -> Tensor:
+    """Tokens (B, L) -> latents (B, L, C). Each neighbour has its own order of channels.
+
+    With `sees` (B, L, L), a position carries only the neighbours that it may see.
+    """
     own = table[tokens]
     before = F.pad(own[:, :-1], (0, 0, 1, 0)).roll(table.shape[1] // 3, -1)
     after = F.pad(own[:, 1:], (0, 0, 0, 1)).flip(-1)
+    if sees is not None:
+        before = before * F.pad(sees.diagonal(-1, 1, 2), (1, 0))[..., None]
+        after = after * F.pad(sees.diagonal(1, 1, 2), (0, 1))[..., None]
     return (own + CONTEXT * (before + after)) / (1 + 2 * CONTEXT**2) ** 0.5

@@ -14,16 +14,21 @@ from torch import Tensor
 import usdm
 from config import GPT2_VOCAB, Config
 from model import ELF, DiT
-from nanodlm import checkpoint, cli, data, pretrained, runtime, t5_latents, vocabulary
+from nanodlm import checkpoint, cli, data, plaid, pretrained, runtime, t5_latents, vocabulary
 from nanodlm.corpus import Corpus
 from nanodlm.imports import ROOT
+from nanodlm.langflow import LangFlow
 
 ASSETS = ROOT / "assets"
 DEMOS = ("demo-duo", "demo-duo-ctr", "demo-flow")
 FROZEN = ("vocabulary", "table", "projection")  # made from the data once; the weights rely on them
 
 
-def build(c: Config) -> DiT | ELF:
+def build(c: Config) -> Any:
+    if c.loss == "langflow":
+        return LangFlow(c.vocab_size, c.width, c.depth, c.heads, c.cond_width)
+    if c.loss == "plaid":
+        return plaid.Plaid(c.vocab_size, c.width, c.depth, c.heads, c.channels)
     if c.flow:
         return ELF(c.vocab_size, c.width, c.depth, c.heads, c.channels, c.bottleneck)
     net = DiT(c.vocab_size, c.width, c.depth, c.heads, c.cond_width, c.dropout)
@@ -65,6 +70,7 @@ def nelbo_for(c: Config) -> Callable[..., Tensor]:
 
 def tokens_of(corpus: Corpus, tokenizer: data.Tokenizer, max_docs: int = 0) -> data.Tokens:
     held_out_docs = corpus.hub.held_out_docs if corpus.hub else 0
+    max_docs *= 2 if corpus.source_column else 1  # a pair is two documents
     return data.prepare(corpus.documents(), corpus.key(), tokenizer, max_docs, held_out_docs)
 
 
@@ -74,7 +80,7 @@ class Model:
 
     name: str
     config: Config
-    net: DiT | ELF
+    net: Any  # a DiT, an ELF, or a released flow of another kind
     tokenizer: data.Tokenizer
     precision: str = "float32"
     stored: dict[str, Any] = dataclasses.field(default_factory=dict)  # the rest of the checkpoint
@@ -83,6 +89,10 @@ class Model:
     @property
     def device(self) -> torch.device:
         return self.net.head.weight.device
+
+    @functools.cached_property
+    def t5(self) -> t5_latents.Encoder:
+        return t5_latents.encoder(self.stored, self.device)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -106,14 +116,15 @@ class Model:
         if flags.keys() & {"ckpt", "device", "precision"}:
             model = load(s.ckpt or self.name, flags.get("device", str(self.device)), s.precision)
         sample.check(model, s, flags)
-        return sample.write(model, s, printing=False)
+        return sample.write(model, sample.suited(model, s, flags), printing=False)
 
     def embeddings(self) -> Tensor:
         """Each token's latent in a flow, (K, C). For T5, that of the token standing alone."""
+        if not self.config.elf:
+            return self.net.table()
         if "table" not in self.stored:
-            encoder = t5_latents.encoder(self.stored, self.device)
             tokens = torch.arange(self.config.vocab_size, device=self.device)[:, None]
-            parts = [encoder(ids, ids >= 0)[:, 0] for ids in tokens.split(4096)]
+            parts = [self.t5(ids, ids >= 0)[:, 0] for ids in tokens.split(4096)]
             self.stored["table"] = torch.cat(parts).cpu()
         return self.stored["table"].float().to(self.device)
 
@@ -121,6 +132,10 @@ class Model:
 def locate(name: str) -> Path:
     """The file behind a demo's name, a run folder, a release's folder or a hub id."""
     path = ASSETS / f"{name}.pt" if name in DEMOS else Path(name).expanduser()
+    by_name = re.fullmatch(r"embedded-language-flows/ELF-.-(owt|xsum|de-en)", name)
+    if any(path.glob("**/manifest.ocdbt")) or (by_name and not path.exists()):
+        twin = f"{name if by_name else 'embedded-language-flows/ELF-B-owt'}-torch"
+        raise ValueError(f"{name} is a JAX release: give a PyTorch one, such as {twin}")
     if not path.exists():
         local = path.parent.is_dir() or path.suffix in (".pt", ".ckpt", ".safetensors")
         if local or not re.fullmatch(r"(?!out/)\w[\w-]*/[\w.-]+", name):
@@ -129,9 +144,8 @@ def locate(name: str) -> Path:
         path = pretrained.download(name)
     if path.is_dir():
         names = sorted(str(file.relative_to(path)) for file in path.glob("**/*") if file.is_file())
-        return path / (
-            "ckpt.pt" if "ckpt.pt" in names else pretrained.weights_file(names) or "ckpt.pt"
-        )
+        ours = [file for file in ("ckpt.pt", "gamma_bounds.pt") if file in names]  # or Plaid's
+        return path / (ours[0] if ours else pretrained.weights_file(names) or "ckpt.pt")
     return path
 
 
@@ -147,13 +161,15 @@ def read(name: str) -> tuple[Config, dict[str, Any]]:
             content = load_file(path)
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged ({error}): download it again") from None
+    elif path.with_name("gamma_bounds.pt").exists() and path.stem in plaid.PARTS:
+        content = plaid.convert(path.parent)
     else:
         content = checkpoint.read(path)
     if isinstance(content, dict) and not content.keys() & {"format", "config"}:
         try:
             content = pretrained.convert(content, path.parent)
         except KeyError as missing:
-            raise ValueError(f"{path} lacks {missing}: give nanoDLM, DUO or ELF weights") from None
+            raise ValueError(f"{path} lacks {missing}: give a checkpoint or a release") from None
     checkpoint.require(content, path, "config", "step", "ema")
     if unknown := content["config"].keys() - Config.__dataclass_fields__.keys():
         raise ValueError(f"{path} sets {min(unknown)}, from a newer nanoDLM: upgrade to open it")
@@ -170,9 +186,10 @@ def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
     net = build(config)
     restore(net, content["ema"], name)
     net = net.to(place).eval().requires_grad_(False)
-    wanted = "step", "tokens", "trained_on", "direction", *FROZEN
+    wanted = "step", "tokens", "trained_on", "direction", "tokenizer", *FROZEN
     stored = {key: content[key] for key in wanted if key in content}
-    tokenizer = tokenizer_for(config, content.get("vocabulary"))
+    own = plaid.Tokenizer(content["tokenizer"]) if config.loss == "plaid" else None
+    tokenizer = own or tokenizer_for(config, content.get("vocabulary"))
     return Model(name, config, net, tokenizer, precision, stored)
 
 

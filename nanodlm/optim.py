@@ -66,9 +66,11 @@ def step(optimisers: Iterable[torch.optim.Optimizer], lr_scale: float) -> None:
 
 
 @torch.no_grad()
-def update_average(ema: nn.Module, net: nn.Module, step: int, decay: float) -> None:
+def update_average(
+    ema: nn.Module, net: nn.Module, step: int, decay: float, warmup: bool = True
+) -> None:
     """The decay warms up, or a short run's average would still be its random start."""
-    weight = 1 - min(decay, (1 + step) / (10 + step))
+    weight = 1 - (min(decay, (1 + step) / (10 + step)) if warmup else decay)
     torch._foreach_lerp_(list(ema.parameters()), list(net.parameters()), weight)
 
 

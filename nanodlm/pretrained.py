@@ -1,4 +1,4 @@
-"""Other people's weights: released DUO and ELF, the T5 encoder, and the scorers.
+"""Other people's weights: released DUO, ELF and LangFlow, the T5 encoder, and the scorers.
 
 No remote code runs. `transformers` is imported only by the functions that need it.
 """
@@ -14,6 +14,11 @@ import torch
 from torch import Tensor
 
 T5, T5_STD = "google-t5/t5-small", 0.2
+
+CONDITIONAL = {
+    "xsum": {"length": 1088, "source_length": 1024},
+    "de-en": {"length": 128, "source_length": 64},
+}
 
 # Their name -> ours, as patterns applied in order.
 DUO_NAMES = {
@@ -60,17 +65,23 @@ def renamed(weights: Mapping[str, Tensor], names: dict[str, str]) -> dict[str, T
 
 
 def convert(content: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A released DUO or ELF file, as one of our checkpoints. Sizes are read off the tensors."""
+    """Released DUO, ELF or LangFlow, as one of our checkpoints. Sizes are read off the tensors."""
     content = content.get("ema_params1") or content.get("params") or content
     flow = "mode_tokens" in content
     weights = renamed(content, ELF_NAMES if flow else DUO_NAMES)
     width = len(weights["norm.weight"])
-    config = {"preset": "paper", "width": width, "vocab_size": len(weights["head.bias"])}
+    config: dict[str, Any] = {
+        "preset": "paper",
+        "width": width,
+        "vocab_size": len(weights["head.bias"]),
+    }
     config["depth"] = sum(name.endswith("norm1.weight") for name in weights)
     if flow:
         config["bottleneck"], config["channels"] = weights["narrow.weight"].shape
         config["heads"] = width // len(weights["blocks.0.q_norm.weight"])
         config |= {"loss": "flow", "length": 1024}
+        if task := re.search("elf-.-(xsum|de-en)", str(folder.absolute()).lower()):
+            config |= CONDITIONAL[task[1]] | {"decoder_noise": 1.0}  # only the name tells
     else:
         path = folder / "config.json"
         about = json.loads(path.read_bytes()) if path.exists() else {}
@@ -78,6 +89,10 @@ def convert(content: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         config["heads"] = about.get("n_heads", width // (2 * len(pairs)))
         config["cond_width"] = len(weights["time.up.bias"])
         config |= {"loss": "duo", "length": about.get("model_length", 1024)}
+    if "self_cond_proj.weight" in weights:
+        if 257 <= config["vocab_size"] < 50_257 or not about.get("use_bias", True):
+            raise ValueError(f"{folder} is another kind of LangFlow: give the OpenWebText release")
+        config |= {"loss": "langflow", "encoder": "table", "channels": width, "noise_scale": 1.0}
     return {"config": config, "step": 0, "ema": weights}
 
 
@@ -171,7 +186,13 @@ class T5Tokenizer:
 def t5_encoder(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     """ELF's latents: tokens and mask (B, L) -> (B, L, 512), at about unit variance."""
     encoder = network("T5EncoderModel", T5, device)
-    return lambda tokens, mask: encoder(tokens, mask).last_hidden_state.float() / T5_STD
+
+    def encode(tokens: Tensor, mask: Tensor) -> Tensor:
+        if mask.ndim == 3:  # what each position sees, as a bias on every head's attention
+            mask = torch.where(mask[:, None], 0, -1e9)
+        return encoder(tokens, mask).last_hidden_state.float() / T5_STD
+
+    return encode
 
 
 class Scorer:

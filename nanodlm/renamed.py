@@ -14,6 +14,7 @@ MOVED = {
         "send": "usdm:to_device",
     },
     "sample": {
+        "template": "prompts:template",
         "estimator": "sample:estimation_settings",
         "UNIFORM_ONLY": "sampler:UNIFORM_ONLY",
         "FLOW_ONLY": "sampler:FLOW_ONLY",

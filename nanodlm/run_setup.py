@@ -48,7 +48,7 @@ def folder_name(c: Config, flags: dict[str, Any]) -> str:
 
 def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     source, content = loading.read(flags["init_from"])
-    if source.flow != (flags.get("loss", source.loss) == "flow"):
+    if source.flow != Config(loss=flags.get("loss", source.loss)).flow:
         raise ValueError(f"{flags['init_from']} is a {source.loss} model: drop --loss")
     for name in sorted(config.INHERITED & flags.keys()):
         if flags[name] != getattr(source, name):
@@ -56,9 +56,9 @@ def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
                 f"{flags['init_from']} has {name} {getattr(source, name)}: drop --{name}"
             )
     names = config.INHERITED | {"preset", "loss", "length"}
-    names |= {"time_mean", "noise_scale", "decoder_noise"}
+    names |= {"time_mean", "noise_scale", "decoder_noise", "source_length"}
     if "data" not in flags:
-        names |= {"data", "text_column", "max_docs"}
+        names |= {"data", "text_column", "max_docs", "source_column"}
     c = config.resolve(flags, {name: getattr(source, name) for name in names})
     if source.ctr_lambda and "ctr_lambda" not in flags:
         say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={source.ctr_lambda}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from nanodlm import loading, pretrained, runtime
@@ -17,14 +17,14 @@ class Sampler:
     num_samples: int = 4  # how many texts
     batch_size: int = 16  # how many at once
     seed: int = 0  # the same seed gives the same texts
-    steps: int | None = None  # in all; by default 64 for a flow, else the model's length
+    steps: int | None = None  # in all; by default 64 for ELF, else the authors' or the length
 
     # Uniform-state diffusion only
     greedy_steps: int = 0  # how many of the steps, at the end, take the argmax
     keep_bonus: float = 0.0  # nats added to the displayed token's logit in greedy steps
     temperature: float = 1.0  # divides the logits in ancestral steps
     top_p: float = 1.0  # ancestral steps keep the likeliest tokens that hold this much mass
-    prompt: str = ""  # text to continue; <gap:5> in it leaves 5 tokens to fill
+    prompt: str = ""  # text to continue, where <gap:5> leaves 5 tokens; or a flow's source
     repair: str = ""  # a damaged text to mend, by greedy steps alone (1 unless told)
     damage: float = 0.15  # the share of --repair's tokens that the model is told are wrong
 
@@ -37,6 +37,11 @@ class Sampler:
     churn: float = 1.0  # gamma, the noise put back at each step; 0 is the ODE
     noise_scale: float | None = None  # the noise's standard deviation; by default as in training
 
+    # Conditional flows only. For them --guidance defaults to 1 and --churn to 0.
+    sources: str = field(default="", kw_only=True)  # a file with a source a line or row
+    source_column: str = field(default="source", kw_only=True)  # their column in a table
+    cfg: float = field(default=2.0, kw_only=True)  # classifier-free guidance; 0 ignores the source
+
     POSITIVE: ClassVar[tuple[str, ...]] = (
         *("num_samples", "batch_size", "steps", "temperature", "top_p", "damage", "guidance"),
         *("direction_samples", "noise_scale"),
@@ -45,21 +50,23 @@ class Sampler:
     def total_steps(self, model: Model) -> int:
         if self.repair:
             return self.greedy_steps or 1
-        return self.steps or (64 if model.config.flow else model.config.length)
+        usual = getattr(model.net, "STEPS", 64) if model.config.flow else model.config.length
+        return self.steps or usual
 
 
 UNIFORM_ONLY = {"greedy_steps", "keep_bonus", "temperature", "top_p", "prompt", "repair", "damage"}
 FLOW_ONLY = {
     *("ace_lambda", "ace_scale", "direction", "direction_samples", "guidance", "churn"),
-    "noise_scale",
+    *("noise_scale", "sources", "source_column", "cfg"),
 }
+CONDITIONAL_ONLY = {"sources", "source_column", "cfg"}
 
 
 def check_flags(flags: dict) -> None:
     """What can be refused before any model is loaded."""
     s = Sampler(**{f.name: flags[f.name] for f in dataclasses.fields(Sampler) if f.name in flags})
-    if flags.keys() & FLOW_ONLY and flags.keys() & UNIFORM_ONLY:
-        a, b = min(flags.keys() & FLOW_ONLY), min(flags.keys() & UNIFORM_ONLY)
+    if flags.keys() & FLOW_ONLY and (uniform := flags.keys() & UNIFORM_ONLY - {"prompt"}):
+        a, b = min(flags.keys() & FLOW_ONLY), min(uniform)
         raise ValueError(f"--{a} is for flows and --{b} for uniform-state models: drop one")
     if s.steps and s.greedy_steps > s.steps:
         raise ValueError(f"--greedy_steps={s.greedy_steps} is more than --steps: raise --steps")
@@ -73,8 +80,26 @@ def check_flags(flags: dict) -> None:
 
 def check(model: Model, s: Sampler, flags: Iterable[str] = ()) -> None:
     c = model.config
-    if foreign := set(flags) & (UNIFORM_ONLY if c.flow else FLOW_ONLY):
-        family = "a flow" if c.flow else "a uniform-state model"
+    unfit, family = FLOW_ONLY, "a uniform-state model"
+    if c.conditional:
+        unfit, family = UNIFORM_ONLY - {"prompt"}, "a flow"
+        if bool(s.prompt) == bool(s.sources) or "<gap" in s.prompt:
+            raise ValueError(
+                f"{model.name} is conditional: give --sources, or --prompt with no gap"
+            )
+        if s.ace_lambda and not s.direction:
+            raise ValueError(
+                "a conditional flow has no plain samples to find d in: give --direction"
+            )
+    elif c.elf:
+        unfit, family = (
+            UNIFORM_ONLY | CONDITIONAL_ONLY,
+            "a flow whose latents mix neighbouring tokens",
+        )
+    elif c.flow:
+        unfit = UNIFORM_ONLY - {"prompt"} | CONDITIONAL_ONLY | {"guidance", "churn"}
+        family = f"a flow of {c.loss}'s kind"
+    if foreign := set(flags) & unfit:
         raise ValueError(f"--{min(foreign)} does not apply to {model.name}, {family}: drop it")
     if s.greedy_steps > (steps := s.total_steps(model)):
         raise ValueError(f"--greedy_steps is more than the {steps} steps in all: raise --steps")

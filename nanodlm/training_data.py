@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 from config import Config
-from nanodlm import checkpoint, data, latents, loading, pretrained, runtime, t5_latents, vocabulary
+from nanodlm import (
+    checkpoint,
+    data,
+    latents,
+    loading,
+    pairs,
+    pretrained,
+    runtime,
+    t5_latents,
+    vocabulary,
+)
 from nanodlm.cli import say
 from nanodlm.corpus import Corpus
 from nanodlm.t5_latents import Encoder
@@ -50,7 +60,10 @@ def check_t5_can_spell(corpus: Corpus, tokenizer: data.Tokenizer, tokens: data.T
 
 
 def training_rows(c: Config, tokens: data.Tokens) -> data.Sequences:
-    rows = data.Sequences(tokens.train, c.length, tokens.eos, not c.flow, "the training split")
+    if c.conditional:
+        return pairs.Pairs(c, tokens, validation=False)
+    name = "the training split"
+    rows = data.Sequences(tokens.train, c.length, tokens.eos, not c.flow, name, c.pack)
     small = len(rows) * c.length * c.channels <= t5_latents.CACHE_LIMIT
     rows.recut = not (c.t5 and c.channels < 512 and small)  # cached latents fix the cuts
     return rows
@@ -59,8 +72,10 @@ def training_rows(c: Config, tokens: data.Tokens) -> data.Sequences:
 def validation_rows(c: Config, tokens: data.Tokens) -> tuple[Tensor, Tensor]:
     if not c.eval_size:
         return torch.zeros(0, c.length).long(), torch.zeros(0, c.length).bool()
+    if c.conditional:
+        return pairs.Pairs(c, tokens, validation=True).spread(c.eval_size)
     name = "the validation split (the last 5%; --eval_size=0 does without)"
-    rows = data.Sequences(tokens.validation, c.length, tokens.eos, not c.flow, name)
+    rows = data.Sequences(tokens.validation, c.length, tokens.eos, not c.flow, name, c.pack)
     return rows.spread(c.eval_size)
 
 
@@ -71,13 +86,14 @@ def encoder(c: Config, kept: dict[str, Any], tokens: data.Tokens, device: torch.
             text = torch.tensor(tokens.train[: 2**24].astype(int))
             kept["table"] = latents.table(text, c.vocab_size, c.channels, runtime.seeded("table"))
         table = kept["table"].float().to(device)
-        return lambda ids, mask: latents.encode(table, ids)
+        return lambda ids, mask: latents.encode(table, ids, mask if mask.ndim == 3 else None)
     rows = training_rows(c, tokens)
     if c.channels < 512 and "projection" not in kept:
         ids, mask = rows.spread(1 + 2**15 // c.length)
+        mask = mask.bool()
         found = t5_latents.in_passes(t5_latents.encoder(kept, device), ids, mask)[mask]
         kept["projection"] = t5_latents.components(found, c.channels)
-    if rows.recut:
+    if rows.recut or c.conditional:
         return t5_latents.encoder(kept, device)
     ids, mask = map(torch.cat, zip(rows.spread(len(rows)), validation_rows(c, tokens)))
     key = loading.tokenizer_for(c, kept.get("vocabulary")).name

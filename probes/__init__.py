@@ -15,6 +15,7 @@ class Panel(NamedTuple):
     series: tuple[str, ...] = ("ckpt",)  # the columns that tell one line from another
     log: str = ""  # which axes are logarithmic: "x", "y" or "xy"
     only: tuple[str, Any] | None = None  # plot just the rows with this value in this column
+    colour: str = ""  # rows that have this column are dots, shaded by it
 
 
 class Probe(NamedTuple):

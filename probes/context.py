@@ -30,6 +30,7 @@ from nanodlm import (
     jsonl,
     loading,
     pretrained,
+    prompts,
     renamed,
     runtime,
     scoring,
@@ -116,10 +117,19 @@ class ProbeContext:
         if model.config.flow and s.ace_lambda and not rule:
             return self.steered(model, self.direction(model), **changes)
         s = replace(s, steps=s.total_steps(model))
-        free = ("num_samples", "batch_size", "ace_lambda", "ace_scale", "direction")
+        free = (
+            "num_samples",
+            "batch_size",
+            "ace_lambda",
+            "ace_scale",
+            "direction",
+            "source",
+            "cfg",
+        )
         key = [getattr(s, f.name) for f in fields(Sampler) if not f.name.startswith(free)]
         c, where = model.config, (model.precision, model.device.type)
         key += [model.digest, c.loss, c.length, c.time_mean, c.noise_scale, where]
+        key += [s.cfg, prompts.sources(s)] if c.conditional else []
         key += [v.tolist() if isinstance(v, Tensor) else v for v in (rule[0] if rule else ())]
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         path = files.cache_folder() / f"samples-{name}.jsonl"
@@ -227,8 +237,9 @@ class ProbeContext:
             raise ValueError(f"{corpus.source} is shorter than one sample: give more in --data")
         enough = len(tokens.validation) >= REAL_ROWS * c.length
         stream = tokens.validation if enough else tokens.stream
-        rows = data.Sequences(stream, c.length, eos, not c.flow, corpus.source)
+        rows = data.Sequences(stream, c.length, eos, not c.elf, corpus.source, c.pack)
         if corpus.source == "xsum":  # the paper reads each article from its start
+            rows.ends = data.document_ends(stream, eos)
             rows.starts = np.concatenate([[0], rows.ends[:-1]])
         spread = rows.spread(max(REAL_ROWS, self.s.num_samples))[0]
         return spread[torch.randperm(len(spread), generator=runtime.seeded("real"))].tolist()

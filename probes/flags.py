@@ -25,6 +25,8 @@ READS = {
     "strength": f"{FLOW} {SCORES} sweep",
     "directions": f"{FLOW} {ACE} {SCORES} sweep",
     **dict.fromkeys(["controls", "search", "clean", "transfer"], f"{FLOW} {ACE} {SCORES}"),
+    "task": f"{FLOW} ace_lambda ace_scale direction sources source_column text_column cfg",
+    "basin": f"{FLOW} {ACE}",
     "drift": f"{FLOW} {ACE}",
     "spectrum": f"{FLOW} {DIRECTION} sweep",
     "anatomy": f"{FLOW} direction_samples",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -33,6 +33,44 @@ def decoded(model: Model, x_hat: Tensor, w: float) -> list[str]:
     return [sample.to_sample(model, row).text for row in tokens]
 
 
+def texts_at(lab: ProbeContext, model: Model, state: State) -> list[str]:
+    tokens = sample.flow_tokens(model, lab.s, state, state.x_hat).tolist()
+    return [sample.to_sample(model, row).text for row in tokens]
+
+
+@probe("flow", "ACE Figure 1", Panel("along_d", "across_d", ("ckpt", "run"), colour="rep_mean"))
+def basin(lab: ProbeContext) -> Iterator[Row]:
+    """Where do runs travel, with and without ACE, and where do those that repeat end up?
+
+    The plane is d and the leading direction across it. Lines are the estimate's mean path, and each
+    dot is where one sample ends.
+    """
+    for model in lab.models:
+        d, paths, ends = lab.direction(model).cpu(), {}, list[tuple[Tensor, float]]()
+        for name, ace_lambda in ("plain", 0), ("ACE", lab.ace_lambda):
+            batches = []
+            for run in trajectories(lab, model, ace_lambda):
+                means = []
+                for state in run:
+                    means.append(state.x_hat.mean(1).cpu())
+                batches.append(torch.stack(means))
+                ends += zip(means[-1], map(metrics.seq_rep, texts_at(lab, model, state)))
+            paths[name] = torch.cat(batches, 1).mean(1)
+        points = torch.stack([point for point, _ in ends])
+        across = estimators.components(points - (points @ d)[:, None] * d)[0][0]
+        marks: list[tuple[Tensor, Row]] = [(point, {"rep_mean": rep}) for point, rep in ends]
+        marks += [
+            (u, {"run": name, "step": i}) for name in paths for i, u in enumerate(paths[name], 1)
+        ]
+        for u, about in marks:
+            yield {
+                "ckpt": model.name,
+                **about,
+                "along_d": float(u @ d),
+                "across_d": float(u @ across),
+            }
+
+
 @probe(
     "flow",
     "ACE Figure 3; Table 17",
@@ -50,7 +88,7 @@ def drift(lab: ProbeContext) -> Iterator[Row]:
                 for step, state in enumerate(run, 1):
                     if step in stops:
                         along[step] += (state.x_hat.mean(1) @ d).tolist()
-                        texts[step] += decoded(model, state.x_hat, lab.s.guidance)
+                        texts[step] += texts_at(lab, model, state)
             for stop in stops:
                 row = {"ckpt": model.name, "ace_lambda": ace_lambda, "fraction": stop / total}
                 row |= metrics.estimate("along_d", along[stop])
@@ -78,6 +116,8 @@ def capture(
 def respond(model: Model, state: State, p: Tensor, w: float) -> Tensor:
     """The next estimate, if p were fed back. No noise is drawn, and bf16 would drown a 1% nudge."""
     exact = replace(model, precision="float32", forward=None)
+    if not model.config.elf:
+        return exact(state.z, p, state.t)[0]
     return exact(state.z, p, state.t, torch.full_like(state.t, w), torch.zeros_like(state.t))[0]
 
 
@@ -105,7 +145,8 @@ def cosine(a: Tensor, b: Tensor) -> float:
 @probe(
     "flow",
     "ACE Figure 2; Table 10; Appendix A.4",
-    *(Panel("fraction", y) for y in ("gap", "cos_v1_d", "amplification", "residual")),
+    *(Panel("fraction", y) for y in ("gap", "cos_v1_d", "amplification")),
+    Panel("along_v1", "final_rep"),
 )
 def spectrum(lab: ProbeContext) -> Iterator[Row]:
     """Does one mode of the feedback loop dominate, and is it d?
@@ -130,10 +171,12 @@ def spectrum(lab: ProbeContext) -> Iterator[Row]:
                 iterates.append(respond(model, state, iterates[-1], w))
             gaps = [(b - a).mean(1).norm() / a.mean(1).norm() for a, b in pairwise(iterates)]
             drive = respond(model, state, torch.zeros_like(state.p), w).mean(1)  # feedback off
+            so_far = [text for state in states[step] for text in texts_at(lab, model, state)]
             late = pooled[2 * total // 3 - 1 :].diff(dim=0).mean(1)
             yield {
                 "ckpt": model.name,
                 "fraction": step / total,
+                "rep_mean": float(np.mean(list(map(metrics.seq_rep, so_far)))),
                 "mu1": mu1,
                 "gap": mu1 / max(mu2, 1e-12),
                 "cos_v1_d": cosine(v1, d),
@@ -144,6 +187,10 @@ def spectrum(lab: ProbeContext) -> Iterator[Row]:
                 "cos_drift_d": abs(cosine(torch.linalg.svd(late).Vh[0], d)),
                 "corr_v1_rep": metrics.correlation((pooled.mean(0) @ v1).tolist(), repetition),
             }
+        along = pooled.mean(0) @ v1  # Figure 2a, in fifths, for the last fraction's v1
+        for group in along.argsort().chunk(5):
+            row: Row = {"ckpt": model.name, "along_v1": float(along[group].mean())}
+            yield row | metrics.estimate("final_rep", [repetition[i] for i in group])
 
 
 @probe("flow", "ACE Tables 8, 12; Appendix B", Panel("estimate", "cos_to_d"))
@@ -176,7 +223,8 @@ def anatomy(lab: ProbeContext) -> Iterator[Row]:
         for k in 1, 5, 10:
             shares = {"variance": variance[:k].sum(), "energy_of_d": (rows[:k] @ d).square().sum()}
             yield {"ckpt": model.name, "components": k} | {n: float(v) for n, v in shares.items()}
-        lenses = {"head": model.net.head.weight.cpu(), "latents": lab.embeddings(model).cpu()}
+        lenses = {"head": model.net.head.weight.cpu()} if model.config.elf else {}
+        lenses["latents"] = lab.embeddings(model).cpu()
         for lens, matrix in lenses.items():
             order = [model.tokenizer.decode([i]) for i in (matrix @ d).argsort().tolist()]
             ends = {"towards": "|".join(order[:-9:-1]), "away": "|".join(order[:8])}
@@ -199,7 +247,12 @@ def reward(lab: ProbeContext) -> Iterator[Row]:
         yield {"ckpt": model.name, "scorer": scorer, "pearson": pearson, "spearman": spearman}
 
 
-@probe("flow", "ACE Table 13", Panel("ckpt", "non_words", ()), Panel("ckpt", "with_non_words", ()))
+@probe(
+    "flow",
+    "ACE Table 13; Appendix F.2",
+    Panel("ckpt", "non_words", ()),
+    Panel("ckpt", "with_non_words", ()),
+)
 def nonwords(lab: ProbeContext) -> Iterator[Row]:
     """How often does the decoder spell a word that does not exist?"""
     sets = {model.name: lab.samples(model) for model in lab.models}
@@ -210,3 +263,8 @@ def nonwords(lab: ProbeContext) -> Iterator[Row]:
         yield (
             {"ckpt": name, "n": len(texts)} | lab.quality(texts, {"nonwords"}) | {"corr_rep": link}
         )
+    for name, found in list(sets.items()):  # Appendix F.2: a few of them, in their context
+        spots = ((item.text, spot) for item in found for spot in metrics.non_word_spots(item.text))
+        for text, spot in islice(spots, 8):
+            context = text[max(0, spot.start() - 25) : spot.end() + 25]
+            yield {"ckpt": name, "non_word": spot[0], "text": " ".join(context.split())}

@@ -43,7 +43,7 @@ def bars(x: str, *columns: str) -> list[Panel]:
     return [Panel(x, y) for y in columns]
 
 
-@probe("flow", "ACE Table 1", *bars("run", "rep_mean", "gen_ppl", "non_words"))
+@probe("flow", "ACE Tables 1, 6", *bars("run", "rep_mean", "gen_ppl", "non_words"))
 def steer(lab: ProbeContext) -> Iterator[Row]:
     """Plain against steered, and against a random direction: what changes besides repetition?"""
     for model in lab.models:
@@ -147,9 +147,18 @@ def search(lab: ProbeContext) -> Iterator[Row]:
         for name in ["unconstrained", "constrained"] if lab.scorer else ["unconstrained"]:
             generator = runtime.seeded(lab.s.seed)
             found[name] = estimators.search(judge, d, pooled, generator, name == "constrained")
+        base = group_means(lab.steered(model, d))
         for name, v in found.items():
-            row = {"ckpt": model.name, "direction": name, "cos_to_d": float(v @ d)}
-            yield row | lab.score(model, lab.steered(model, v))
+            steered = lab.steered(model, v)
+            wins = f"{(group_means(steered) < base).sum()}/{len(base)}" if v is not d else None
+            row = {"ckpt": model.name, "direction": name, "cos_to_d": float(v @ d), "wins": wins}
+            yield row | lab.score(model, steered)
+
+
+def group_means(found: list[Sample]) -> np.ndarray:
+    """Mean seq-rep-4 of each 20 samples. The paper's 600 make 30 such contests with d."""
+    shares = [metrics.seq_rep(item.text) for item in found]
+    return np.array([np.mean(shares[i : i + 20]) for i in range(0, len(shares), 20)])
 
 
 def variant(
@@ -209,6 +218,8 @@ def clean(lab: ProbeContext) -> Iterator[Row]:
         "early-restart": (0.5, 0.3),
     }
     for model, name in product(lab.models, doses):
+        if name in ("dist", "early-restart") and not model.config.elf:
+            continue  # these need ELF's decoder
         for value in doses[name]:
             draw, method = variant(lab, model, name, value), f"{name} {value:g}"
             row = lab.score(model, until_clean(draw, lab.s.num_samples, lab.bar(model)))
@@ -232,6 +243,8 @@ def transfer(lab: ProbeContext) -> Iterator[Row]:
         if model.config.channels != len(shared):
             raise ValueError(f"{model.name} and {first.name} have different latents: probe each")
         for knob in knobs if model is first else [{}]:
+            if knob.keys() & {"guidance", "churn"} and not model.config.elf:
+                continue
             # The setting's own d comes from seeds that are neither scored nor behind the shared d.
             held = lab.samples(model, ace_lambda=0.0, **knob | {"seed": -2 - knob.get("seed", 0)})
             own = ace.direction(sample.pooled(held), sample.ranking(held))

@@ -25,3 +25,18 @@ probe drift --ckpt=$B                                        # Table 17; Figure 
 
 # Table 3, after the first two runs of ace_train.sh: the rows at ace_lambda 0
 probe window --sweep=0 --ckpt=$B,out/continue-train,out/anti-attractor --out_dir=out/probes/tuned
+
+probe basin --ckpt=$B --num_samples=200                      # Figure 1
+
+# Table 6. PLAID is its unpacked release, with misc/owt2_tokenizer.json from its repository beside
+# the weights. A dose is in each model's own units, so look at the window first.
+for ckpt in Continuous-Rivals-Discrete/langflow-owt "${PLAID:-plaid1b_weights}"; do
+  probe window --ckpt="$ckpt" --sweep=0,0.1,0.5,2,8 --out_dir="out/probes/$(basename "$ckpt")"
+  probe steer --ckpt="$ckpt" --out_dir="out/probes/$(basename "$ckpt")"
+done
+
+# Table 13, lower block. DE_EN is a table of WMT14's held-out pairs, in the columns de and en.
+probe task --ckpt=embedded-language-flows/ELF-B-xsum-torch --num_samples=1000 \
+  --sources=xsum --source_column=document --text_column=summary --out_dir=out/probes/xsum
+probe task --ckpt=embedded-language-flows/ELF-B-de-en-torch --num_samples=1000 \
+  --sources="${DE_EN:-de-en.jsonl}" --source_column=de --text_column=en --out_dir=out/probes/de-en

@@ -6,11 +6,11 @@ train() { ${RUN:-python} train.py --preset=paper --loss=flow "$@"; }
 
 # Table 3 and Appendix E: the anti-attractor fine-tune, and its control without the penalty
 TUNE="--init_from=embedded-language-flows/ELF-B-owt-torch --max_docs=200000 --max_steps=128
-      --lr=1e-4 --muon_lr=0 --warmup_steps=50 --ema_decay=0.999"
+      --lr=1e-4 --muon_lr=0 --warmup_steps=50 --ema_decay=0.999 --ema_warmup=False"
 train $TUNE --attractor_weight=7 --out_dir=out/anti-attractor
 train $TUNE --out_dir=out/continue-train
 
-# ELF-B, M and L on t5-small's latents: five epochs of OpenWebText
+# ELF-B, M and L on t5-small's latents: five, four and three epochs of OpenWebText
 train --size=B --out_dir=out/elf-b
 train --size=M --out_dir=out/elf-m
 train --size=L --out_dir=out/elf-l

@@ -126,7 +126,7 @@ def flags_read(monkeypatch):
     return read
 
 
-@pytest.mark.parametrize("name", sorted(PROBES.keys() - {"score"}))
+@pytest.mark.parametrize("name", sorted(PROBES.keys() - {"score", "task"}))
 def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch, capsys):
     for extra in "matplotlib", "mauve", "sacrebleu", "wordfreq":
         pytest.importorskip(extra)

@@ -206,7 +206,7 @@ def test_a_run_from_before_markers_and_markdown_resumes_on_its_own_tokens():
     Path("texts/a.txt").write_text(f"A little story.{data.END}" * 99)
     Path("texts/b.md").write_text("Notes.")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train, "Corpus", lambda *given: Corpus(*given, first_release=True))
+        patch.setattr(train, "Corpus", lambda *given, **_: Corpus(*given, first_release=True))
         fit("--fit_vocab=False --max_steps=1 --out_dir=run", data="texts")
     then = saved("run")["tokens"]
     assert tokens("texts").digest != then
