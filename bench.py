@@ -7,6 +7,7 @@
 The cases of each part are warmed up, then timed in turn. Brackets below hold the defaults.
 """
 
+import copy
 import functools
 import statistics
 import subprocess
@@ -24,19 +25,20 @@ from tqdm import tqdm
 import ace
 import config
 import flow_sc
+import train
 import usdm
 from config import Device, Precision
-from nanodlm import baselines, chunked_head, cli, figures, loading, runtime
+from nanodlm import baselines, card, chunked_head, cli, figures, loading, optim, runtime
 from train import LOSSES, Flow, Uniform, token_loss
 
 Row = dict[str, Any]
 Case = Callable[[], Any]
-PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "4090": 165e12}
+PEAK_FLOPS = card.PEAK_FLOPS
 
 
 @dataclass
 class Settings:
-    only: str = "sampling,training,memory,flow,start"  # the parts to run
+    only: str = "sampling,training,whole,memory,flow,start"  # the parts to run
     preset: Literal["tiny", "paper"] = "paper"  # the networks' sizes
     batch_size: int | None = None  # sequences; by default 8 on a GPU and 1 on a CPU
     length: int = 512  # tokens per sequence
@@ -51,8 +53,11 @@ class Settings:
 
 class Bench:
     def __init__(self, s: Settings) -> None:
-        self.s, self.device = s, runtime.pick_device(s.device)
+        self.s, self.device = s, runtime.training_device(s.device, s.precision)
         self.precision = runtime.pick_precision(s.precision, self.device)
+        self.name = f"{self.device}, {torch.get_num_threads()} threads"
+        if self.device.type == "cuda":
+            self.name = torch.cuda.get_device_name(self.device)
         self.batch = s.batch_size or (8 if self.device.type == "cuda" else 1)
         self.tokens = self.batch * s.length
 
@@ -79,11 +84,11 @@ class Bench:
         times = [[self.seconds(case) for case in cases.values()] for _ in rounds]
         return {name: list(column) for name, column in zip(cases, zip(*times[1:]))}
 
-    def peak(self, case: Case) -> int:
-        """The most memory that the case's own tensors hold at once, in MB."""
+    def peak(self, case: Case, all_held: bool = False) -> int:
+        """The most that the case's own tensors hold at once, in MB; or all that a GPU holds."""
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
+            before = 0 if all_held else torch.cuda.memory_allocated()
             case()
             return (torch.cuda.max_memory_allocated() - before) >> 20
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
@@ -136,15 +141,6 @@ def sampling(b: Bench) -> Iterator[Row]:
     yield b.row("ancestral step, dense float64", dense, floor=floor)
     yield b.row("ancestral step, ours", lazy, dense=dense, floor=floor)
 
-    passes: list[int] = []
-
-    def constant(z: torch.Tensor, sigma: torch.Tensor) -> torch.Tensor:
-        passes.append(len(z))
-        return features[: len(z)]
-
-    deque(usdm.greedy_tail(constant, net.head, z, K, 20), 0)
-    yield {"case": "20 greedy steps, settled after 1", "passes": sum(passes) // b.batch}
-
 
 def training(b: Bench) -> Iterator[Row]:
     """Noise, forward and backward for one micro-batch, with CTR-Reg on."""
@@ -182,12 +178,6 @@ def training(b: Bench) -> Iterator[Row]:
         slow, least = times[f"dense {name}"], times["floor"]
         yield b.row(f"training {name}, dense eager", slow, floor=least)
         yield b.row(f"training {name}, ours", times[name], dense=slow, floor=least)
-    if b.device.type == "cuda":
-        card = torch.cuda.get_device_name(b.device)
-        flops = 6 * c.width * (c.depth * (12 * c.width + 2 * c.length) + c.vocab_size) * count
-        peak = next((value for key, value in PEAK_FLOPS.items() if key in card), None)
-        mfu = peak and f"{flops / statistics.median(times['duo']) / peak:.1%}"
-        yield {"case": "training duo, ours", "MFU": mfu, "peak MB": b.peak(cases["duo"])}
 
     # Each extra is smaller than the noise in a whole step, so the code it changes is timed alone.
     logits = torch.randn(count, c.vocab_size, device=b.device)
@@ -209,6 +199,46 @@ def training(b: Bench) -> Iterator[Row]:
         both = b.race({"on": on, "off": off})
         extra = [a - b for a, b in zip(both["on"], both["off"])]
         yield share(label, extra, times.get(label.split()[-1], times["duo"]))
+
+
+def whole(b: Bench) -> Iterator[Row]:
+    """Each family's real step, optimiser and average included, and its run at that pace.
+
+    The flow is given its latents, so T5's pass is left out.
+    """
+    for loss in "duo", "flow":
+        c, net = b.network(loss)
+        c.precision, c.ctr_lambda = b.precision, 0.02
+        usual = config.resolve({"preset": b.s.preset, "loss": loss})
+        run_tokens = usual.max_steps * usual.batch_size * usual.length
+        if b.device.type == "cuda":
+            c.length = usual.length
+            memory = torch.cuda.get_device_properties(b.device).total_memory
+            c.micro_batch = card.fitting_micro_batch(c, memory)
+        if b.device.type != "cuda" or b.s.batch_size:
+            c.batch_size = 5 * -(-b.batch // 5) if c.flow else b.batch
+        step = whole_step(c, net)
+        seconds = statistics.median(b.race({loss: step})[loss])
+        speed = c.batch_size * c.length / seconds
+        row = {"case": f"whole step, {loss}, {c.batch_size} rows", "tokens/s": round(speed)}
+        of_peak = card.share_of_peak(c, speed, b.name)
+        row |= {"share of peak": of_peak and f"{of_peak:.1%}", "peak MB": b.peak(step, True)}
+        yield row | {"hours for the run": run_tokens / speed / 3600}
+
+
+def whole_step(c: config.Config, net: Any) -> Case:
+    x = torch.randn(c.micro_batch, c.length, c.channels, device=net.head.weight.device)
+    objective = Flow(net, c, lambda ids, _: x[: len(ids)], None) if c.flow else Uniform(net, c)
+    tokens = torch.randint(c.vocab_size, (c.batch_size, c.length))
+    optimisers, average = optim.optimisers(net, c.lr, c.muon_lr), copy.deepcopy(net)
+
+    def step() -> None:
+        train.accumulate(c, objective, objective, (tokens, tokens >= 0), 0)
+        torch.nn.utils.clip_grad_norm_(net.parameters(), c.clip)
+        optim.step(optimisers, lr_scale=1e-3)
+        optim.update_average(average, net, 1, c.ema_decay)
+
+    return step
 
 
 def memory(b: Bench) -> Iterator[Row]:
@@ -260,7 +290,7 @@ def flow(b: Bench) -> Iterator[Row]:
 
 def start(b: Bench) -> Iterator[Row]:
     """From launching sample.py to its first line of text."""
-    for flags in ["--ckpt=demo-flow", "--ace_lambda=2"], ["--ckpt=demo-duo-ctr"]:
+    for flags in ["--ckpt=demo-fables", "--ace_lambda=2"], ["--ckpt=demo-tales-ctr"]:
         line = [sys.executable, str(cli.ROOT / "sample.py"), f"--device={b.s.device}", *flags]
         times = []
         for _ in range(b.s.repeats):
@@ -275,13 +305,11 @@ def start(b: Bench) -> Iterator[Row]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     s = Settings(**cli.parse(Settings, argv, __doc__))
-    parts = {part.__name__: part for part in (sampling, training, memory, flow, start)}
+    parts = {part.__name__: part for part in (sampling, training, whole, memory, flow, start)}
     if not set(s.only.split(",")) <= parts.keys():
         raise ValueError(f"--only={s.only}: give some of {','.join(parts)}")
     b = Bench(s)
-    cuda, threads = b.device.type == "cuda", torch.get_num_threads()
-    where = torch.cuda.get_device_name(b.device) if cuda else f"{b.device}, {threads} threads"
-    print(f"{where}; torch {torch.__version__}; {b.precision}; {s.preset}; {b.batch} x {s.length}")
+    print(f"{b.name}; torch {torch.__version__}; {b.precision}; {s.preset}; {b.batch} x {s.length}")
     for name in s.only.split(","):
         print(f"\n{figures.table(parts[name](b))}", flush=True)
 

@@ -87,10 +87,10 @@ def flow_states(
     """Run the flow's sampler with that hook. Each sample's noise is its own, in any batch."""
     c, device = model.config, model.device
     generators = [runtime.seeded(s.seed, i, device=device) for i in indices]
+    draws = runtime.normal_draws(generators, c.length, c.channels)
 
     def noise() -> Tensor:
-        draws = [torch.randn(c.length, c.channels, generator=g, device=device) for g in generators]
-        return (s.noise_scale or c.noise_scale) * torch.stack(draws)
+        return (s.noise_scale or c.noise_scale) * next(draws)
 
     steps = s.total_steps(model)
     if not c.elf:  # LangFlow and Plaid bring samplers of their own, with the same hook
@@ -325,7 +325,7 @@ def suited(model: Model, s: Any, flags: dict[str, Any]) -> Any:
 def write(model: Model, s: Settings, printing: bool) -> list[Sample]:
     """The samples, also sent wherever the settings ask."""
     if s.compile:
-        model.forward = runtime.compiled(model.net.forward)
+        model.forward = runtime.compiled_once(model.net.forward)
     if s.out:
         jsonl.append(Path(s.out), [])  # a path that cannot be written fails now
     scorer = None if s.scorer == "none" else pretrained.Scorer(s.scorer, model.device)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from nanodlm import fables, readers, renamed
 from nanodlm.cli import say
 from nanodlm.data import END
+from nanodlm.draft import Bookmark
 from nanodlm.imports import ROOT
 from nanodlm.readers import FIRST_SUFFIXES, SUFFIXES, TABLES, cell, kind
 
@@ -52,11 +53,14 @@ class Hub(NamedTuple):
     held_out_docs: int = 0
     download: str = "of unknown size"
     least_words: int = 0  # shorter documents are left out
+    tokens: int | None = None  # roughly, if they take long to prepare
 
 
 PAPERS, BOTH = "armanc/scientific_papers", WIKITEXT_RULES + LM1B_RULES
 NAMED = {
-    "openwebtext": Hub("Skylion007/openwebtext", held_out_docs=100_000, download="about 24 GB"),
+    "openwebtext": Hub(
+        "Skylion007/openwebtext", held_out_docs=100_000, download="about 24 GB", tokens=9 * 10**9
+    ),
     "wikitext": Hub(
         "Salesforce/wikitext", "wikitext-103-raw-v1", "validation", "text", WIKITEXT_RULES
     ),
@@ -68,7 +72,7 @@ NAMED = {
 }
 
 
-def hub_rows(hub: Hub) -> Iterator[tuple[Any, str]]:
+def hub_rows(hub: Hub, bookmark: Bookmark | None = None) -> Iterator[tuple[Any, str]]:
     import datasets
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
@@ -81,6 +85,10 @@ def hub_rows(hub: Hub) -> Iterator[tuple[Any, str]]:
         rows = datasets.load_dataset(
             hub.id, hub.config, split=hub.split, streaming=True, **options if hub.files else {}
         )
+        if bookmark:
+            bookmark.tell = lambda: rows.state_dict()
+            if bookmark.place:
+                rows.load_state_dict(bookmark.place)
         for number, row in enumerate(rows, 1):  # a stream can also fail on the way
             yield row, f"{hub.id}, row {number}"
     except Exception as error:  # the hub's clients share no narrower base class
@@ -209,7 +217,7 @@ class Corpus:
         tables += [picked(hub_rows(self.hub), columns)] if self.hub else []
         return (cells for table in tables for cells in table if all(cells))
 
-    def documents(self) -> Iterator[Iterable[str]]:
+    def documents(self, bookmark: Bookmark | None = None) -> Iterator[Iterable[str]]:
         """One for each row of a table, and one for each plain file or marker in it."""
         self.mention_ignored()
         if self.source_column:
@@ -230,7 +238,7 @@ class Corpus:
         if self.toy:
             yield from ([story] for story in fables.stories())
         if self.hub:
-            for row, place in hub_rows(self.hub):
+            for row, place in hub_rows(self.hub, bookmark):
                 text = cell(row, self.hub.column, place)
                 for pattern, replacement in self.hub.rules:
                     text = re.sub(pattern, replacement, text)

@@ -7,13 +7,11 @@ import hashlib
 import json
 import os
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import islice
 from pathlib import Path
 from threading import Thread
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tiktoken
@@ -25,6 +23,7 @@ from tqdm import tqdm
 
 from nanodlm import files
 from nanodlm.cli import say
+from nanodlm.draft import Bookmark, Draft
 from nanodlm.imports import ROOT
 
 FORMAT = 1
@@ -133,8 +132,13 @@ def prepare(
     max_docs: int = 0,
     held_out_docs: int = 0,
     folder: Path | None = None,
+    bookmark: Bookmark | None = None,
+    expected: int | None = None,
 ) -> Tokens:
-    """Tokenise, unless it has been done. The last 5%, or `held_out_docs`, is for validation."""
+    """Tokenise, unless it has been done. The last 5%, or `held_out_docs`, is for validation.
+
+    `bookmark` is that of the documents' stream, and `expected` about how many tokens they hold.
+    """
     name = hashlib.sha256(repr((key, tokenizer.name, max_docs)).encode()).hexdigest()[:16]
     folder = folder or files.cache_folder()
     path, index = folder / f"tokens-{name}.bin", folder / f"tokens-{name}.json"
@@ -143,27 +147,28 @@ def prepare(
         if (tokens := open_cache(index)) is not None:
             return tokens
         index.unlink(missing_ok=True)
-        count, digest, ends = 0, hashlib.sha256(), deque[int](maxlen=held_out_docs + 1)
-        bar = tqdm(desc="tokenising", unit=" tokens", unit_scale=True, delay=2)
-        with files.replacing(path) as file, bar:
-            for group in groups(islice(documents, max_docs or None)):
-                encoded = tokenizer.encode([text for text, _ in group])
-                for ids, (_, last) in zip(encoded, group):
-                    block = np.array([*ids, tokenizer.eos] if last else ids, "<u2").tobytes()
-                    file.write(block)
-                    digest.update(block)
-                    count += len(block) // 2
-                    if last:
-                        ends.append(count)
-                bar.update(count - bar.n)
-            if count == 0:
+        note = path.with_suffix(".note")
+        with files.replacing(path, note) as file:
+            draft = Draft(file, note, held_out_docs + 1, bookmark or Bookmark())
+            units: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "delay": 2}
+            with tqdm(None, "tokenising", expected, initial=draft.count, **units) as bar:
+                for group in groups(draft.remaining(documents, max_docs)):
+                    encoded = tokenizer.encode([text for text, _ in group])
+                    for ids, (_, last) in zip(encoded, group):
+                        block = np.array([*ids, tokenizer.eos] if last else ids, "<u2")
+                        draft.write(block.tobytes(), last)
+                    if group and last:
+                        draft.take_note()
+                    bar.update(draft.count - bar.n)
+            if draft.count == 0:
                 raise ValueError("the data holds no text: check --data and --text_column")
-        by_documents = not max_docs and 0 < held_out_docs < len(ends)
-        split = ends[0] if by_documents else count - round(HELD_OUT * count)
+        count, digest = draft.count, draft.digest.hexdigest()
+        by_documents = not max_docs and 0 < held_out_docs < len(draft.ends)
+        split = draft.ends[0] if by_documents else count - round(HELD_OUT * count)
         about = {"format": FORMAT, "tokenizer": tokenizer.name, "count": count}
-        about |= {"held_out_from": split, "digest": digest.hexdigest()}
+        about |= {"held_out_from": split, "digest": digest}
         files.write_text(index, json.dumps(about))  # only now does the cache count as whole
-        return Tokens(np.memmap(path, "<u2", "r"), split, digest.hexdigest())
+        return Tokens(np.memmap(path, "<u2", "r"), split, digest)
 
 
 def open_cache(index: Path) -> Tokens | None:

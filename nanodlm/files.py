@@ -12,27 +12,38 @@ from nanodlm.cli import RANK
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Until the new file is whole and on disk, the old one stays. A part is never left behind."""
+def replacing(path: Path, note: Path | None = None) -> Iterator[BinaryIO]:
+    """Until the new file is whole and on disk, the old one stays.
+
+    A part is left, to be added to, only while the file `note` exists and the disk has room.
+    """
     partial = path.with_name(f"{path.name}{RANK or ''}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with partial.open("a+b" if note else "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        drop(note)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch wraps it
         if not isinstance(cause, OSError) or not cause.errno:  # not from writing
             raise
+        drop(note)
         raise OSError(
             f"could not write {path} ({cause.strerror}); any earlier one is intact: free space, "
             "or write somewhere else"
         ) from None
     finally:
+        if not (note and note.exists()):
+            drop(partial)
+
+
+def drop(path: Path | None) -> None:
+    if path:
         with suppress(OSError):
-            partial.unlink()
+            path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -16,11 +16,12 @@ from config import GPT2_VOCAB, Config
 from model import ELF, DiT
 from nanodlm import checkpoint, cli, data, plaid, pretrained, runtime, t5_latents, vocabulary
 from nanodlm.corpus import Corpus
+from nanodlm.draft import Bookmark
 from nanodlm.imports import ROOT
 from nanodlm.langflow import LangFlow
 
 ASSETS = ROOT / "assets"
-DEMOS = ("demo-duo", "demo-duo-ctr", "demo-flow")
+DEMOS = ("demo-tales", "demo-tales-ctr", "demo-fables", "demo-duo", "demo-duo-ctr", "demo-flow")
 FROZEN = ("vocabulary", "table", "projection")  # made from the data once; the weights rely on them
 
 
@@ -71,7 +72,11 @@ def nelbo_for(c: Config) -> Callable[..., Tensor]:
 def tokens_of(corpus: Corpus, tokenizer: data.Tokenizer, max_docs: int = 0) -> data.Tokens:
     held_out_docs = corpus.hub.held_out_docs if corpus.hub else 0
     max_docs *= 2 if corpus.source_column else 1  # a pair is two documents
-    return data.prepare(corpus.documents(), corpus.key(), tokenizer, max_docs, held_out_docs)
+    expected = corpus.hub.tokens if corpus.hub and not max_docs else None
+    documents = corpus.documents(bookmark := Bookmark())
+    return data.prepare(
+        documents, corpus.key(), tokenizer, max_docs, held_out_docs, None, bookmark, expected
+    )
 
 
 @dataclass

@@ -188,9 +188,9 @@ def t5_encoder(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     encoder = network("T5EncoderModel", T5, device)
 
     def encode(tokens: Tensor, mask: Tensor) -> Tensor:
-        if mask.ndim == 3:  # what each position sees, as a bias on every head's attention
-            mask = torch.where(mask[:, None], 0, -1e9)
-        return encoder(tokens, mask).last_hidden_state.float() / T5_STD
+        # As a bias on attention: given a mask, transformers would wait for the GPU to inspect it.
+        bias = torch.where(mask.bool().view(len(mask), 1, -1, mask.shape[-1]), 0, -1e9)
+        return encoder(tokens, bias).last_hidden_state.float() / T5_STD
 
     return encode
 

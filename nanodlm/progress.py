@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from config import Config
-from nanodlm import data, divergence, jsonl, show
+from nanodlm import card, data, divergence, jsonl, show
 from nanodlm.cli import RANK, WORLD, say
 
 
@@ -100,7 +100,9 @@ class Progress:
                 except NotFinite as error:
                     raise ValueError(f"{error}; {guard.remedy()}") from None
                 speed = len(records) * c.batch_size * c.length / (time.perf_counter() - began)
-                bar.set_postfix_str(f"loss {records[-1]['loss']:.3f}, {speed:,.0f} tokens/s", False)
+                status = f"loss {records[-1]['loss']:.3f}, {speed:,.0f} tokens/s"
+                status += card.usage(c, speed / WORLD, self.pending[0].device)
+                bar.set_postfix_str(status, False)
                 bar.update(len(records))
                 if RANK == 0:
                     guard.losses += [record["loss"] for record in records]

@@ -13,12 +13,13 @@ import torch
 
 import config
 from config import Config
-from nanodlm import checkpoint, fables, loading, renamed, runtime
+from nanodlm import card, checkpoint, fables, loading, renamed, runtime
 from nanodlm.cli import RANK, WORLD, say
 from nanodlm.corpus import Corpus
 
 # These change nothing about the weights, so they are left out of a folder's name.
 UNNAMED = config.FREE - {"max_steps", "data"} | {"preset", "loss"}
+TOKENS_AN_HOUR = 3600 * 10**6
 
 
 def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -33,6 +34,9 @@ def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     else:
         preset = "paper" if device.type == "cuda" else "tiny"
         c, start = config.resolve({"preset": preset} | flags), {}
+    if device.type == "cuda" and "micro_batch" not in flags:
+        memory = torch.cuda.get_device_properties(device).total_memory
+        c.micro_batch = card.fitting_micro_batch(c, memory)
     c.out_dir = c.out_dir or str(Path("out") / folder_name(c, flags))
     return c, start
 
@@ -100,11 +104,9 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
     """Say what is about to happen, or refuse it, before anything is downloaded."""
     if c.batch_size % WORLD:
         raise ValueError(f"--batch_size={c.batch_size} must be a multiple of {WORLD} processes")
-    rows = min(c.micro_batch, c.batch_size)
-    state = 20 * c.width * (12 * c.width * c.depth + c.vocab_size)  # five float32 copies
-    activations = c.length * (32 * rows * c.width * c.depth + 32 * c.batch_size)
+    least = card.least_memory(c, min(c.micro_batch, c.batch_size))
     remedy = "lower --micro_batch, --length, --width or --depth"
-    runtime.require_memory(state + activations, device, "this run", remedy)
+    runtime.require_memory(least, device, "this run", remedy)
     with torch.device("meta"):
         count = sum(p.numel() for p in loading.build(c).parameters())
     other = "--preset=tiny suits a laptop" if c.preset == "paper" else "--preset=paper needs a GPU"
@@ -114,6 +116,12 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
         size = f"{c.max_docs:,} documents" if c.max_docs else hub.download
         downloads.append(f"{hub.id}, {size} (--max_docs limits it)")
     say(f"data {c.data}; to download, unless cached: {'; '.join(downloads) or 'nothing'}")
+    if corpus.hub and corpus.hub.tokens and not c.max_docs:
+        say(
+            f"unless cached, it is tokenised before the first step: about "
+            f"{corpus.hub.tokens / TOKENS_AN_HOUR:.1f} hours at a million tokens a second. Ctrl-C "
+            "keeps what is done, and --max_docs=100000 takes an eightieth as long"
+        )
     if corpus.toy:
         say(fables.NOTE)
     if corpus.hub and corpus.evaluation_only:

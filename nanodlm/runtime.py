@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -71,6 +71,30 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One whole graph per shape. A flow's micro-batches come in a handful of shapes."""
     torch._dynamo.config.recompile_limit = 64
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def compiled_once(network: Callable[..., Any]) -> Callable[..., Any]:
+    """For sampling. A short batch is padded to the longest so far, and so needs no new graph."""
+    run, longest = compiled(network), 0
+
+    def padded(*inputs: torch.Tensor) -> Any:
+        nonlocal longest
+        size = len(inputs[0])
+        longest = max(longest, size)
+        rows = torch.arange(longest, device=inputs[0].device).clamp(max=size - 1)
+        out = run(*(tensor[rows] for tensor in inputs))
+        return tuple(tensor[:size] for tensor in out) if isinstance(out, tuple) else out[:size]
+
+    return padded
+
+
+def normal_draws(generators: list[torch.Generator], *shape: int) -> Iterator[torch.Tensor]:
+    """Endless noise (B, *shape), each row from its own generator. A GPU draws 8 steps' at once."""
+    device = generators[0].device
+    ahead = 1 if device.type == "cpu" else 8
+    while True:
+        rows = [torch.randn(ahead, *shape, generator=g, device=device) for g in generators]
+        yield from torch.stack(rows, 1)
 
 
 def seeded(*key: object, device: torch.device | str = "cpu") -> torch.Generator:

@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import re
+import shutil
 import socket
 from pathlib import Path
 
@@ -115,7 +116,7 @@ def test_the_real_commands_need_no_network_and_no_compiler(offline):
     assert "CTR-Reg weight 3.35" in trained.stderr and "tokens/s" in trained.stderr
 
     steered = command("sample.py", "--ace_lambda=2", "--num_samples=1", env=offline)
-    assert len(steered.stdout.split()) > 20 and "shipped demo-flow" in steered.stderr
+    assert len(steered.stdout.split()) > 20 and "shipped demo-fables" in steered.stderr
     assert "seq-rep-4" in steered.stderr.splitlines()[-1]
 
     assert command("probe.py", "corruption", "--eval_size=64", env=offline).returncode == 0
@@ -140,9 +141,9 @@ def test_a_download_that_cannot_happen_is_named(offline, line, wanted):
 
 def test_bench_reports_every_part(capsys):
     flags = "--preset=tiny --length=8 --steps=4 --repeats=1 --compile=False"
-    bench.main([*flags.split(), "--only=sampling,training,memory,flow"])
+    bench.main([*flags.split(), "--only=sampling,training,whole,memory,flow"])
     out = capsys.readouterr().out
-    for case in "ancestral step, ours", "training sedd, ours", "curriculum", "peak MB", "ACE":
+    for case in "ancestral step, ours", "training sedd, ours", "curriculum", "hours", "ACE":
         assert case in out
 
 
@@ -167,3 +168,17 @@ def test_files_of_format_1_still_open():
     Path("tokens.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="newer nanoDLM"):
         data.open_cache(Path("tokens.json"))
+
+
+@pytest.mark.parametrize("name", ["duo", "flow"])
+def test_files_of_format_2_still_open(name, monkeypatch):
+    folder = ROOT / "tests" / "formats" / "2"
+    shutil.copytree(folder, "out/cache")  # the flow's latents, so that it resumes without T5
+    monkeypatch.setattr("nanodlm.pretrained.load", None)
+    Path(name).mkdir()
+    shutil.copy(folder / f"{name}.pt", f"{name}/ckpt.pt")
+    steer = [f"--direction={folder}/direction.pt", "--ace_lambda=2"] if name == "flow" else []
+    sample.main([f"--ckpt={name}", f"--out={name}.jsonl", "--device=cpu", "--steps=4", *steer])
+    assert rows_of(f"{name}.jsonl") == rows_of(folder / f"{name}.jsonl")
+    train.main(["--resume", f"--out_dir={name}", "--max_steps=4", f"--data={folder}/../text.txt"])
+    assert loading.load(name).stored["step"] == 4

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 from conftest import ROOT, fit, rows_of
 
 import probe
-from nanodlm import corpus, data, loading
+from nanodlm import corpus, data, draft, loading
 from nanodlm.corpus import Corpus
 
 BPE = data.BPE(2048)
@@ -201,6 +202,30 @@ def test_openwebtext_holds_out_its_last_documents(hub, monkeypatch):
     assert held_out == "Document 48.<|endoftext|>Document 49.<|endoftext|>"
     assert (tokens("openwebtext", max_docs=7).stream == BPE.eos).sum() == 7
     assert all("trust_remote_code" not in options for *_, options in hub)
+
+
+@pytest.mark.parametrize("max_docs", [0, 45])
+def test_an_interrupted_stream_is_not_read_again(hub, monkeypatch, max_docs):
+    for shard in range(3):
+        texts = [f"Document {shard}, {i}." * (i != 3) for i in range(20)]
+        write(f"hub/some/body/train-0000{shard}.parquet", texts)
+    monkeypatch.setattr(data, "GROUP", 200)
+    monkeypatch.setattr(draft, "NOTE_EVERY", 0)
+    whole = tokens("some/body", max_docs=max_docs).stream.tolist()
+    shutil.rmtree("out")
+    read, cell = [], corpus.cell
+
+    def breaking(row, *rest):
+        read.append(row)
+        if len(read) == 33:
+            raise KeyboardInterrupt
+        return cell(row, *rest)
+
+    monkeypatch.setattr(corpus, "cell", breaking)
+    with pytest.raises(KeyboardInterrupt):
+        tokens("some/body", max_docs=max_docs)
+    assert tokens("some/body", max_docs=max_docs).stream.tolist() == whole
+    assert len(read) <= (max_docs or 60) + 4
 
 
 def test_a_stream_that_breaks_on_the_way_is_named_and_leaves_no_cache(hub, monkeypatch):

@@ -61,3 +61,18 @@ def test_links_and_flags_exist(path):
     for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
         assert (path.parent / target).exists()
     assert not unknown_flags(text)
+
+
+@pytest.mark.parametrize(
+    ("paper", "tables", "figures"), [("CTR-Reg", 21, 8), ("ACE", 17, 6)], ids=["ctr_reg", "ace"]
+)
+def test_every_table_and_figure_has_a_probe_and_a_command(paper, tables, figures):
+    script = (ROOT / "runs" / f"{paper.lower().replace('-', '_')}_tables.sh").read_text()
+    covered = set()
+    for name, listed in probe.PROBES.items():
+        if listed.source.startswith(paper) and re.search(rf"probe(\.py)? {name}\b", script):
+            for kind, numbers in re.findall(r"(Table|Figure)s? ([\d, -]+)", listed.source):
+                for low, high in re.findall(r"(\d+)(?:-(\d+))?", numbers):
+                    covered |= {(kind, n) for n in range(int(low), int(high or low) + 1)}
+    wanted = {"Table": tables, "Figure": figures}
+    assert covered == {(kind, n + 1) for kind, count in wanted.items() for n in range(count)}
