@@ -21,11 +21,13 @@ LABELS = {
     "noise": "noise level, 1 - alpha",
     "fraction": "fraction of the run",
     "mauve": "MAUVE",
+    "lambda_K": "λ × K",
+    "ace_lambda": "ACE's dose, λ",
 }
 SCREEN, LONGEST = 110, 100  # columns and rows of text
 NAMING = {  # the columns that say which row is which
     *("ckpt", "corpus", "texts", "run", "rate", "noise", "alpha", "ace_lambda", "fraction"),
-    *("direction", "method", "setting", "steps", "greedy_steps", "case"),
+    *("direction", "method", "setting", "steps", "greedy_steps", "case", "lambda_K", "spans"),
 }
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#7f7f7f")
 

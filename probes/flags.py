@@ -16,6 +16,8 @@ READS = {
     "corruption": f"{MODEL} {DATA} eval_size sweep keep_bonus",
     "nelbo": f"{MODEL} {DATA} eval_size",
     "transitions": "sweep",
+    "markov": "sweep seed",
+    "encoder": f"ckpt device precision compile seed {DATA} {DIRECTION}",
     "churn": f"{UNIFORM} steps greedy_steps",
     "frontier": f"{UNIFORM} {SCORES} steps sweep",
     "budgets": f"{UNIFORM} {SCORES} greedy_steps sweep",
