@@ -168,7 +168,7 @@ TINY_T5_FLOW: dict[str, Any] = TINY | {  # the noise and the times stay ELF's ow
     "depth": 3,
     "length": 96,
     "batch_size": 20,
-    "max_steps": 14_000,
+    "max_steps": 20_000,
     "eval_every": 2000,
     "eval_size": 100,
 }

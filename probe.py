@@ -27,7 +27,7 @@ from probes import PROBES, Probe
 from probes.context import ProbeContext, Settings, split_names
 from probes.flags import check as check_read
 
-DEFAULTS = {"uniform": "demo-duo,demo-duo-ctr", "flow": "demo-flow", "": ""}
+DEFAULTS = {"uniform": "demo-tales,demo-tales-ctr", "flow": "demo-fables", "": ""}
 
 for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ lists itself
     importlib.import_module(f"{probes.__name__}.{module.name}")
@@ -62,7 +62,7 @@ def load_models(name: str, s: Settings, flags: dict) -> list[Model]:
             )
         sample.check(model, s, flags)
         if s.compile:
-            model.forward = runtime.compiled(model.net.forward)
+            model.forward = runtime.compiled_once(model.net.forward)
         models.append(model)
     if len(models) > 1:  # name them by what tells them apart
         common = os.path.commonprefix([model.name for model in models]).rpartition("/")[0]

@@ -121,7 +121,7 @@ def default_checkpoint(flags: dict[str, Any]) -> str:
         count = flags.get("direction_samples", Sampler.direction_samples)
         say(
             f"no --ckpt: using the paper's model, {ELF_B}, a download of 0.4 GB or more. ACE's "
-            f"direction costs {count} samples of 1,024 tokens, once. --ckpt=demo-flow skips both"
+            f"direction costs {count} samples of 1,024 tokens, once. --ckpt=demo-fables skips both"
         )
         try:
             pretrained.T5Tokenizer()
@@ -129,6 +129,6 @@ def default_checkpoint(flags: dict[str, Any]) -> str:
             return ELF_B
         except (OSError, ModuleNotFoundError) as error:
             say(f"falling back to a demo: {error}")
-    demo = "demo-flow" if flow else "demo-duo-ctr"
+    demo = "demo-fables" if flow else "demo-tales-ctr"
     say(f"no --ckpt and no such run under out/: using the shipped {demo}")
     return demo

@@ -7,7 +7,7 @@ train() {
   local resume=False
   [ -e "out/grid/$1/ckpt.pt" ] && resume=True
   python train.py --preset=tiny --max_steps=1000 --eval_every=1000 --out_dir="out/grid/$1" \
-    --resume=$resume "${@:2}" "${FLAGS[@]}"
+    --fit_vocab=False --vocab_size=2048 --resume=$resume "${@:2}" "${FLAGS[@]}"
 }
 train nelbo --loss=nelbo
 train nelbo-ctr --loss=nelbo --ctr_lambda=0.02

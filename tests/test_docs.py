@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -31,6 +32,8 @@ def test_the_examples_run(name, monkeypatch):
     assert "assert" in code
     exec(code, {})
     if name == "forking.md":
+        last = rows_of("out/weighted/log.jsonl")[-1]  # an added loss is no bound
+        assert abs(math.log(last["nelbo_ppl"]) - last["val_loss"]) > 0.05
         probe.main(["heat", "--num_samples=8", "--scorer=none", "--steps=16"])
         del probe.PROBES["heat"]
         cold, warm, *_ = rows_of("out/probes/heat.jsonl")

@@ -126,7 +126,7 @@ def flags_read(monkeypatch):
     return read
 
 
-@pytest.mark.parametrize("name", sorted(PROBES.keys() - {"score", "task"}))
+@pytest.mark.parametrize("name", sorted(PROBES.keys() - {"score", "task", "encoder"}))
 def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch, capsys):
     for extra in "matplotlib", "mauve", "sacrebleu", "wordfreq":
         pytest.importorskip(extra)
@@ -150,6 +150,18 @@ def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch
     assert Path(f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert PROBES[name].panels[0].y in capsys.readouterr().out
     assert name in probe.listing()
+
+
+@pytest.mark.hub
+def test_t5_has_a_direction_for_repetition_and_it_is_the_demos(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("probes.encoder.PASSAGES", 12)
+    read = flags_read(monkeypatch)
+    probe.main(["encoder", "--max_docs=20", "--out_dir=."])
+    assert set(READS["encoder"].split()) - ONLY_WITH_OTHERS <= read
+    repeated, control, *_ = rows_of("encoder.jsonl")
+    assert repeated["shift"] > 1.5 * control["shift"]
+    assert repeated["cos_to_d"] > 0.3 and repeated["cos_to_d"] > control["cos_to_d"]
 
 
 def test_names_stay_text_in_tables_and_figures():

@@ -46,8 +46,8 @@ def test_samples_are_written_as_they_finish_and_batches_stay_small(runs, monkeyp
 
 
 def test_the_default_is_the_newest_run_of_the_implied_family(runs, capsys):
-    assert sample.default_checkpoint({"ace_lambda": 0}) == "demo-flow"
-    assert sample.default_checkpoint({}) == "demo-duo-ctr"
+    assert sample.default_checkpoint({"ace_lambda": 0}) == "demo-fables"
+    assert sample.default_checkpoint({}) == "demo-tales-ctr"
     for age, name in enumerate(["sedd", "flow", "duo"]):
         shutil.copytree(runs[name], f"out/{name}")
         os.utime(f"out/{name}/ckpt.pt", (1000 - age, 1000 - age))
