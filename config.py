@@ -225,7 +225,7 @@ def resolve(flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> C
             if getattr(c, name) > most:
                 raise ValueError(f"T5 allows --{name} up to {most}: give that or less")
     if c.preset == "tiny":  # both lambdas then mean what they mean at the papers' sizes
-        if not c.scores:  # SEDD's penalty acts alike at any K: see ctr_reg.py
+        if not c.scores:  # the optimum of SEDD's penalty is the same at any K: see ctr_reg.py
             c.ctr_scale = flags.get("ctr_scale", GPT2_VOCAB / max(c.vocab_size, 1))
         if not c.t5:  # T5's components are in ELF's units already
             c.ace_scale = flags.get("ace_scale", (c.channels / 512) ** 0.5)

@@ -9,7 +9,7 @@ positions that noise left alone. Training minimises, per token (Eq. 9),
 
 The penalty is Eq. 8. The NELBO's pull on a clean position falls as 1 / K and the penalty's does
 not, so the effect depends on ctr_lambda * K. SEDD gives scores in place of logits and takes Eq. 11,
-whose effect depends on ctr_lambda alone. Equation numbers are those of "Know When to Hold 'em:
+whose optimum does not depend on K. Equation numbers are those of "Know When to Hold 'em:
 Correct-Token Retention in Uniform-State Diffusion Language Models".
 
 Time runs from t = 0 (clean) to t = 1 (noise); neither form is weighted by it.
