@@ -6,8 +6,8 @@ D=out/demos BF16="--precision=bf16 --compile"
 train() { python train.py --preset=tiny --out_dir="$D/$1" "${@:2}"; }
 share() { python export.py --ckpt="$D/$1" --out="$D/$1.pt" "${@:2}"; }
 
-train demo-tales --max_steps=4000 --compile
-train demo-tales-ctr --max_steps=4000 --ctr_lambda=0.02 --compile
+train demo-tales --max_steps=5000 --compile
+train demo-tales-ctr --max_steps=5000 --ctr_lambda=0.02 --compile
 train demo-fables --loss=flow --encoder=t5 --data=fables --vocab_size=320 $BF16 # a toy language
 for name in demo-tales demo-tales-ctr demo-fables; do share $name; done
 

@@ -8,8 +8,8 @@ for name in demo-tales demo-tales-ctr; do
   python sample.py --ckpt=$name --num_samples=1 --steps=40 --greedy_steps=16 --gif=$D/$name.gif
 done
 python probe.py markov --out_dir=$D
-python probe.py corruption --keep_bonus=3 --out_dir=$D
-python probe.py churn --keep_bonus=3 --num_samples=64 --out_dir=$D
+python probe.py corruption --keep_bonus=2 --out_dir=$D
+python probe.py churn --keep_bonus=2 --num_samples=64 --out_dir=$D
 python probe.py window --num_samples=100 --scorer=distilbert/distilgpt2 --out_dir=$D
 
 # The pair that `sample.py --ace_lambda=2` ends with: of four seeds, the one that repeats most.
