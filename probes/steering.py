@@ -90,7 +90,7 @@ def strength(lab: ProbeContext) -> Iterator[Row]:
 @probe(
     "flow",
     "ACE Figure 5; Tables 3, 14",
-    *(Panel("ace_lambda", y) for y in ("rep_mean", "non_words", "gen_ppl")),
+    *(Panel("ace_lambda", y) for y in ("rep_mean", "non_words", "self_bleu", "gen_ppl")),
 )
 def window(lab: ProbeContext) -> Iterator[Row]:
     """Which doses remove repetition without breaking words?

@@ -168,7 +168,7 @@ def test_the_nelbo_table_has_a_row_for_each_noise_level(runs, capsys):
 
 def test_the_ace_papers_reference_is_xsums_articles_of_50_words(monkeypatch):
     rows = [({"document": "word " * count}, "") for count in (49, 50)]
-    monkeypatch.setattr(corpus, "hub_rows", lambda hub: rows if hub.split == "validation" else [])
+    monkeypatch.setattr(corpus, "hub_rows", lambda hub, _: {"validation": rows}.get(hub.split, []))
     model = loading.Model("elf", config.resolve({"loss": "flow"}), None, None)
     (reference,) = ProbeContext(Settings(), []).sources(model)
     assert [len(row["text"].split()) for row in reference.rows()] == [50]

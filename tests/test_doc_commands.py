@@ -67,9 +67,8 @@ def shrunk(script, given):
         if "--resume" in given:
             return "--max_steps=3"
         flags = "--max_steps=2 --compile=False --precision=float32 --eval_size=2 --batch_size=5"
-        flags += " --max_docs=40"
         if "--init_from" not in text:
-            flags += " --width=16 --heads=2 --depth=1"
+            flags += " --max_docs=40 --width=16 --heads=2 --depth=1"
             flags += "" if "--length" in text else " --length=16"
             flags += "" if "--vocab_size" in text or "paper" in text else " --vocab_size=300"
             flags += "" if "--data" in text else " --data=stories.jsonl"
