@@ -99,6 +99,7 @@ def flow_states(
     if not c.conditional:
         return flow_sc.sample(model, noise(), times, noise, s.guidance, s.churn, feedback)
     x, source = prompts.source_latents(model, s, indices)
+    x = x * (s.cfg != 0)  # an ignored source is hidden from the decoder too
     net = conditional.guided(model, x, source, s.cfg)
     states = flow_sc.sample(net, noise(), times, noise, s.guidance, s.churn, feedback)
     return (state._replace(z=x.where(source[..., None], state.z)) for state in states)

@@ -24,7 +24,7 @@ class Guard:
         starts = range(len(self.losses) - WINDOW, -WINDOW, -WINDOW)
         latest, *earlier = (median(self.losses[max(0, i) : i + WINDOW]) for i in starts)
         path, best = self.refuge.with_name("ckpt.pt"), min([*earlier, self.untrained()])
-        if latest <= best + (RISEN - 1) * abs(best):
+        if latest <= best + (RISEN - 1) * max(abs(best), 1):  # a loss near 0 is mostly noise
             self.refuge.unlink(missing_ok=True)
         elif not self.refuge.exists() and path.exists():
             with path.open("rb") as source, files.replacing(self.refuge) as copy:

@@ -160,6 +160,8 @@ def draw_panel(axes: Any, rows: list[Row], panel: Any, reference: str, styles: d
     across.set_label_text(LABELS.get(y, y.replace("_", " ")) + scorer)
     if categories:  # few enough numbers that they cannot run together
         across.set_major_locator(MaxNLocator(4))
+    if not any(row[y] for row in rows):
+        across.set_ticks([0])
     if is_percent(y):
         across.set_major_formatter(PercentFormatter(1))
     axes.set_title(panel.only[1] if panel.only else "", fontsize=10)
