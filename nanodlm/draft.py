@@ -35,7 +35,7 @@ class Draft:
             earlier = json.loads(note.read_bytes())
             file.truncate(2 * earlier["count"])
             file.seek(0)
-            digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
             if digest.hexdigest() == earlier["digest"]:
                 self.documents, bookmark.place = earlier["documents"], earlier["place"]
                 self.ends += earlier["ends"]

@@ -154,7 +154,7 @@ def test_a_flow_learns_from_pairs_and_fails_without_its_source():
     assert loading.load("run").sample(prompt="old", steps=8)[0].text == "new"
     probe.main(["task", "--ckpt=run", "--sources=pairs.jsonl", "--source_column=from", "--steps=8"])
     guided, ignored = rows_of("out/probes/task.jsonl")
-    assert guided["n"] == 120 and guided["rouge1"] > 90 and ignored["rouge1"] < 70
+    assert guided["n"] == 120 and guided["rouge1"] > 90 and ignored["rouge1"] < 45
     with pytest.raises(ValueError, match="conditional: give --sources"):
         sample.main(["--ckpt=run"])
 
