@@ -275,7 +275,7 @@ def announce_ace(model: Model, s: Settings) -> None:
         f"ACE dose {s.ace_lambda * scale:.3g} = ace_lambda {s.ace_lambda:g} x ace_scale {scale:.3g}"
     )
     found = model.stored.get("direction")
-    if found and not s.direction and 2 * found["repeating"] < found["samples"]:
+    if found and not s.direction and 6 * found["repeating"] < found["samples"]:
         say(
             f"note: only {found['repeating']} of {found['samples']} unsteered samples repeat any "
             "4-gram, so there is little or no repetition to remove, and the direction rests "
@@ -292,7 +292,7 @@ def summary(found: list[Sample], scorer: pretrained.Scorer | None, precision: st
         parts.append(f"{row['skipped']} too short to score")
     if row["skipped"] < row["n"]:
         parts.append(f"seq-rep-4 median {row['rep_median']:.2%}, mean {row['rep_mean']:.2%}")
-        parts.append(f"accept {row['accept']:.0%} (at most {row['bar']:.2%})")
+        parts.append(f"accept {row['accept']:.0%} (those with {row['bar']:.2%} or less)")
         parts.append(f"entropy {row['entropy']:.2f}")
         if scorer:
             parts.append(f"gen_ppl {row['gen_ppl']:.1f} ({scorer.name})")
