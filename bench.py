@@ -208,7 +208,7 @@ def whole(b: Bench) -> Iterator[Row]:
     """
     for loss in "duo", "flow":
         c, net = b.network(loss)
-        c.precision, c.ctr_lambda = "bf16" if b.precision == "bf16" else "float32", 0.02
+        c.precision, c.ctr_lambda = b.s.precision, 0.02
         usual = config.resolve({"preset": b.s.preset, "loss": loss})
         run_tokens = usual.max_steps * usual.batch_size * usual.length
         if b.device.type == "cuda":

@@ -275,6 +275,7 @@ def announce_ace(model: Model, s: Settings) -> None:
         f"ACE dose {s.ace_lambda * scale:.3g} = ace_lambda {s.ace_lambda:g} x ace_scale {scale:.3g}"
     )
     found = model.stored.get("direction")
+    # The trapped third is half made of samples with no repeat once under a sixth have any.
     if found and not s.direction and 6 * found["repeating"] < found["samples"]:
         say(
             f"note: only {found['repeating']} of {found['samples']} unsteered samples repeat any "
