@@ -260,7 +260,7 @@ class Settings(Sampler):
     ckpt: str = ""  # a run folder, file, demo or hub id; else the newest run, else a demo
     out: str = ""  # a new .jsonl file for each sample's text and tokens
     scorer: str = "none"  # a model for Gen-PPL, such as openai-community/gpt2
-    show: bool = False  # redraw each batch's first text as it denoises, and mark repeats
+    show: bool = False  # on a terminal, draw a text as it denoises, and mark repeats
     gif: str = ""  # a new .gif file that shows the first text denoising
     device: Device = "auto"
     precision: Precision = "auto"

@@ -15,8 +15,10 @@ from conftest import fit, rows_of, saved
 import probe
 import sample
 import train
+from config import Config
 from nanodlm import cli, data, jsonl, loading, runtime
 from nanodlm.corpus import Corpus
+from nanodlm.divergence import Guard
 
 BPE = data.BPE(300)
 TEXTS = ["One, café; two.", 'She said "no".']
@@ -50,6 +52,16 @@ def test_a_spike_that_recovers_stops_nothing_and_leaves_nothing(monkeypatch):
     inflate(monkeypatch, range(30, 70))
     fit("--max_steps=120 --save_every=10 --out_dir=run")
     assert [path.name for path in Path("run").glob("*.pt")] == ["ckpt.pt"]
+
+
+@pytest.mark.parametrize(
+    "best, latest, kept", [(4, 4.9, False), (4, 5.1, True), (0.01, 0.2, False), (0.01, 0.3, True)]
+)
+def test_a_rise_counts_from_a_quarter_of_the_loss_or_of_a_nat(best, latest, kept):
+    Path("ckpt.pt").write_bytes(b"good")
+    guard = Guard(Config(out_dir="."), [best] * 20 + [latest] * 20)
+    guard.before_saving()
+    assert guard.refuge.exists() == kept
 
 
 def test_a_run_that_ends_ruined_is_not_called_done(monkeypatch, capsys):

@@ -82,6 +82,15 @@ def test_an_exported_flow_is_small_and_has_its_direction(runs, capsys):
     assert "no repetition to remove" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("repeating, noted", [(66, True), (67, False)])
+def test_ace_warns_when_under_a_sixth_of_the_samples_repeat(repeating, noted, capsys):
+    model = loading.load("demo-fables")
+    assert model.stored["direction"]["samples"] == 400
+    model.stored["direction"]["repeating"] = repeating
+    sample.announce_ace(model, sample.Settings(ace_lambda=2))
+    assert ("no repetition to remove" in capsys.readouterr().err) == noted
+
+
 def test_a_prompt_with_two_gaps_survives_every_step(runs):
     model = loading.load(runs["duo"])
     s = Sampler(prompt="He <gap:2> in <gap:3> the", steps=8, greedy_steps=3)
