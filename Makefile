@@ -10,11 +10,11 @@ demo: .venv/core
 	$(BIN)/python sample.py --ckpt=demo-fables --ace_lambda=2
 
 test: .venv/dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
-# Adds the papers' presets on the CPU, the real compiler and twenty kills.
+# Adds what is slow or downloads a model, such as every command in the docs.
 test-all: .venv/dev
-	$(BIN)/python -m pytest -m ""
+	$(BIN)/python -m pytest -n 2 -m ""
 
 lint: .venv/dev
 	$(BIN)/ruff check .

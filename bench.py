@@ -24,16 +24,20 @@ from tqdm import tqdm
 
 import ace
 import config
+import families
 import flow_sc
 import train
 import usdm
 from config import Device, Precision
-from nanodlm import baselines, card, chunked_head, cli, figures, loading, optim, runtime
-from train import LOSSES, Flow, Uniform, token_loss
+from families.elf import Flow
+from families.uniform import Uniform
+from nanodlm import chunked_head, cli, loading, optim, run_setup, runtime
+from probes import baselines, figures
+from train import LOSSES, token_loss
 
 Row = dict[str, Any]
 Case = Callable[[], Any]
-PEAK_FLOPS = card.PEAK_FLOPS
+PEAK_FLOPS = run_setup.PEAK_FLOPS
 
 
 @dataclass
@@ -147,7 +151,7 @@ def training(b: Bench) -> Iterator[Row]:
     c, net = b.network("duo")
     x = torch.randint(c.vocab_size, (b.batch, c.length))
     plain = replace(c, ctr_lambda=0.02, ctr_scale=1, curriculum=False, curriculum_steps=0)
-    steps = {name: Uniform(net, replace(plain, loss=name)) for name in LOSSES}
+    steps = {name: Uniform(net, replace(plain, loss=name), token_loss) for name in LOSSES}
     duo = steps["duo"]
     clean, ids, weights, alpha, dalpha, count = duo.micro_batches(x, x, 0, 1, 0)[0]
     args = clean, ids[..., 0], alpha[:, None], dalpha[:, None]
@@ -192,7 +196,7 @@ def training(b: Bench) -> Iterator[Row]:
         _, ids, weights, *_ = objective.micro_batches(x, x, 0, 1, 0)[0]
         net.embed(ids, weights).sum().backward()
 
-    soft = Uniform(net, replace(plain, curriculum=True, curriculum_steps=1))
+    soft = Uniform(net, replace(plain, curriculum=True, curriculum_steps=1), token_loss)
     pairs = {f"CTR-Reg, {name}": (kernel(name, 0.02), kernel(name, 0)) for name in LOSSES}
     pairs["curriculum"] = lambda: embed(soft), lambda: embed(duo)
     for label, (on, off) in pairs.items():
@@ -214,21 +218,22 @@ def whole(b: Bench) -> Iterator[Row]:
         if b.device.type == "cuda":
             c.length = usual.length
             memory = torch.cuda.get_device_properties(b.device).total_memory
-            c.micro_batch = card.fitting_micro_batch(c, memory)
+            c.micro_batch = run_setup.fitting_micro_batch(c, memory)
         if b.device.type != "cuda" or b.s.batch_size:
-            c.batch_size = 5 * -(-b.batch // 5) if c.flow else b.batch
+            c.batch_size = 5 * -(-b.batch // 5) if loss == "flow" else b.batch
         step = whole_step(c, net)
         seconds = statistics.median(b.race({loss: step})[loss])
         speed = c.batch_size * c.length / seconds
         row = {"case": f"whole step, {loss}, {c.batch_size} rows", "tokens/s": round(speed)}
-        of_peak = card.share_of_peak(c, speed, b.name)
+        of_peak = run_setup.share_of_peak(c, speed, b.name)
         row |= {"share of peak": of_peak and f"{of_peak:.1%}", "peak MB": b.peak(step, True)}
         yield row | {"hours for the run": run_tokens / speed / 3600}
 
 
 def whole_step(c: config.Config, net: Any) -> Case:
     x = torch.randn(c.micro_batch, c.length, c.channels, device=net.head.weight.device)
-    objective = Flow(net, c, lambda ids, _: x[: len(ids)], None) if c.flow else Uniform(net, c)
+    parts = {"token_loss": token_loss, "encoder": lambda ids, _: x[: len(ids)], "d": None}
+    objective = families.of(c).objective(net, c, **parts)
     tokens = torch.randint(c.vocab_size, (c.batch_size, c.length))
     optimisers, average = optim.optimisers(net, c.lr, c.muon_lr), copy.deepcopy(net)
 

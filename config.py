@@ -1,12 +1,22 @@
 """Every setting of a training run. A flag overrides the preset, which overrides the defaults."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, TypeVar
+
+import families
+from nanodlm import legacy
 
 GPT2_VOCAB = 50_257
 # Two flags of every script, with their help.
 Device = Annotated[str, "cpu, cuda, cuda:N or mps; auto prefers cuda to cpu"]
 Precision = Annotated[Literal["auto", "bf16", "float32"], "auto is bf16 on a GPU that has it"]
+
+# What a setting is. One with no mark is kept by --resume, and by --init_from unless it is given.
+T = TypeVar("T")
+Fixed = Annotated[T, {"fixed"}]  # what the weights mean: a fine-tune cannot change it
+Fresh = Annotated[T, {"fresh"}]  # the recipe: a fine-tune starts again from the preset's
+Free = Annotated[T, {"free"}]  # fresh too, and may change on --resume
+Data = Annotated[T, {"data"}]  # a fine-tune keeps it, unless --data is given
 
 
 @dataclass
@@ -17,69 +27,69 @@ class Config:
     loss: str = "duo"  # duo, nelbo or sedd, for uniform-state diffusion; or flow, which is ELF
 
     # The run
-    out_dir: str = ""  # where ckpt.pt and log.jsonl go; else under out/, named after the flags
-    resume: bool = False  # continue the run in --out_dir, or the newest that fits the flags
-    init_from: str = ""  # fine-tune a run, a file, a demo, or released DUO or ELF weights
-    seed: int = 0  # fixes the initial weights, the order of the data and all noise
-    max_steps: int = 77_000  # optimiser steps
-    save_every: int = 1000  # steps between checkpoints
-    eval_every: int = 1000  # steps between validations, each with a sample
-    eval_size: int = 512  # validation sequences; for paper, one batch; 0 skips validation
+    out_dir: Free[str] = ""  # for ckpt.pt and log.jsonl; else under out/, named after the flags
+    resume: Free[bool] = False  # continue the run in --out_dir, or the newest that fits the flags
+    init_from: Fresh[str] = ""  # fine-tune a run, a file, a demo, or released DUO or ELF weights
+    seed: Fresh[int] = 0  # fixes the initial weights, the order of the data and all noise
+    max_steps: Free[int] = 77_000  # optimiser steps
+    save_every: Free[int] = 1000  # steps between checkpoints
+    eval_every: Free[int] = 1000  # steps between validations, each with a sample
+    eval_size: Free[int] = 512  # validation sequences; for paper, one batch; 0 skips validation
 
     # Data
-    data: str = "openwebtext"  # a named corpus, file, folder, or hub id (owner/name[:config])
-    text_column: str = "text"  # the column of a .jsonl, .csv, .parquet or hub data set
-    max_docs: int = 0  # read only this many documents; 0 reads all
+    data: Free[Data[str]] = "openwebtext"  # a name, file, folder, or hub id (owner/name[:config])
+    text_column: Data[str] = "text"  # the column of a .jsonl, .csv, .parquet or hub data set
+    max_docs: Data[int] = 0  # read only this many documents; 0 reads all
     length: int = 512  # tokens per sequence
-    vocab_size: int = GPT2_VOCAB  # K; without --fit_vocab, GPT-2's first tokens and the end
+    vocab_size: Fixed[int] = GPT2_VOCAB  # K; without --fit_vocab, GPT-2's first tokens
 
     # Network
-    width: int = 768  # of the transformer
-    depth: int = 12  # transformer blocks
-    heads: int = 12  # attention heads
+    width: Fixed[int] = 768  # of the transformer
+    depth: Fixed[int] = 12  # transformer blocks
+    heads: Fixed[int] = 12  # attention heads
 
     # Optimiser
-    batch_size: int = 512  # sequences per optimiser step, over all processes
-    micro_batch: int = 32  # sequences per forward pass; lower it to save memory
-    lr: float = 3e-4  # AdamW's learning rate, constant after the warm-up
-    muon_lr: float = 0.0  # Muon's rate for the blocks' matrices; 0 leaves them to AdamW
-    warmup_steps: int = 2500  # steps over which the rates rise from 0
-    clip: float = 1.0  # the largest gradient norm
-    ema_decay: float = 0.9999  # of the averaged weights, which are the ones sampled
+    batch_size: Fresh[int] = 512  # sequences per optimiser step, over all processes
+    micro_batch: Free[int] = 32  # sequences per forward pass; lower it to save memory
+    lr: Fresh[float] = 3e-4  # AdamW's learning rate, constant after the warm-up
+    muon_lr: Fresh[float] = 0.0  # Muon's rate for the blocks' matrices; 0 leaves them to AdamW
+    warmup_steps: Fresh[int] = 2500  # steps over which the rates rise from 0
+    clip: Fresh[float] = 1.0  # the largest gradient norm
+    ema_decay: Fresh[float] = 0.9999  # of the averaged weights, which are the ones sampled
 
     # Uniform-state diffusion only
-    ctr_lambda: float = 0.0  # the weight of CTR-Reg; the paper uses 0.02
-    ctr_scale: float = 1.0  # multiplies --ctr_lambda; for tiny, 50257 / K unless --loss=sedd
-    curriculum: bool = False  # DUO's Gaussian curriculum; on for --preset=paper --loss=duo
-    curriculum_steps: int = 0  # how long the curriculum lasts; 0 is half of --max_steps
-    cond_width: int = 128  # of the noise level's embedding
-    dropout: float = 0.1  # in each block
-    local_init: bool = False  # start each head on a neighbour, so that short runs learn
+    ctr_lambda: Fresh[float] = 0.0  # the weight of CTR-Reg; the paper uses 0.02
+    ctr_scale: Fresh[float] = 1.0  # multiplies --ctr_lambda; for tiny, 50257 / K, but not for sedd
+    curriculum: Fresh[bool] = False  # DUO's Gaussian one; on for --preset=paper --loss=duo
+    curriculum_steps: Fresh[int] = 0  # how long the curriculum lasts; 0 is half of --max_steps
+    cond_width: Fixed[int] = 128  # of the noise level's embedding
+    dropout: Fresh[float] = 0.1  # in each block
+    local_init: Fresh[bool] = False  # start each head on a neighbour, so that short runs learn
 
     # Flow only
-    size: Literal["B", "M", "L"] = "B"  # M or L sets width, depth and heads to ELF-M's or ELF-L's
-    encoder: Literal["t5", "table"] = "t5"  # latents: t5-small's, or a table made from the data
-    channels: int = 512  # C, the size of a latent; of T5's 512, the leading components
-    bottleneck: int = 128  # the rank of the map from latents into the network
+    size: Fixed[Literal["B", "M", "L"]] = "B"  # ELF's sizes; each sets width, depth and heads
+    encoder: Fixed[Literal["t5", "table"]] = "t5"  # latents: t5-small's, or a table of the data
+    channels: Fixed[int] = 512  # C, the size of a latent; of T5's 512, the leading components
+    bottleneck: Fixed[int] = 128  # the rank of the map from latents into the network
     time_mean: float = -1.5  # the mean of logit(t)
     noise_scale: float = 2.0  # the standard deviation of the noise at t = 0
     decoder_noise: float = 5.0  # the noise under which the decoder learns
     ace_scale: float = 1.0  # multiplies sample.py's --ace_lambda; for a tiny table, sqrt(C / 512)
-    attractor_weight: float = 0.0  # of the anti-attractor penalty, with --init_from; paper: 7
-    direction: str = ""  # a file with the direction to penalise; else it is estimated
+    attractor_weight: Fresh[float] = 0.0  # of the anti-attractor fine-tune; the paper uses 7
+    direction: Fresh[str] = ""  # a file with the direction to penalise; else it is estimated
 
     # Hardware
-    device: Device = "auto"
-    precision: Precision = "auto"
-    compile: bool | None = None  # use torch.compile; by default only on CUDA
+    device: Free[Device] = "auto"
+    precision: Free[Precision] = "auto"
+    compile: Free[bool | None] = None  # use torch.compile; by default only on CUDA
 
     # Vocabulary, pairs, and finer points of the recipes
-    fit_vocab: bool = False  # keep the --vocab_size tokens that the data uses most
-    source_column: str = ""  # train a conditional flow, from this column to --text_column
+    fit_vocab: Fixed[bool] = False  # keep the --vocab_size tokens that the data uses most
+    source_column: Data[str] = ""  # train a conditional flow, from this column to --text_column
     source_length: int = 0  # a conditional flow cuts its sources to this; 0 is half of --length
-    pack: bool = False  # fill a flow's rows across documents, as ELF does
-    pool_padding: bool = True  # count padding in the anti-attractor penalty; off in any new run
-    ema_warmup: bool = True  # raise the average's decay from 0.1, so that a short run shows
+    pack: bool | None = None  # fill a flow's rows across documents, as ELF does
+    pool_padding: Fresh[bool] = True  # the anti-attractor penalty counts padding; off in new runs
+    ema_warmup: Fresh[bool] = True  # raise the average's decay from 0.1, so that short runs show
 
     SIGNED = ("time_mean",)
     POSITIVE = (
@@ -89,47 +99,19 @@ class Config:
     )
 
     @property
-    def flow(self) -> bool:
-        """ELF, or a released flow of another kind."""
-        return self.loss in ("flow", "langflow", "plaid")
-
-    @property
-    def elf(self) -> bool:
-        return self.loss == "flow"
-
-    @property
     def conditional(self) -> bool:
         return self.source_length > 0
 
     @property
     def t5(self) -> bool:
-        return self.flow and self.encoder == "t5"
-
-    @property
-    def scores(self) -> bool:
-        """Whether the network gives log-scores, and not the clean token's logits."""
-        return self.loss == "sedd"
+        return "encoder" in families.of(self).FLAGS and self.encoder == "t5"
 
 
-UNIFORM_ONLY = {
-    *("ctr_lambda", "ctr_scale", "curriculum", "curriculum_steps", "cond_width", "dropout"),
-    "local_init",
-}
-FLOW_ONLY = {
-    *("size", "encoder", "channels", "bottleneck", "time_mean", "decoder_noise", "ace_scale"),
-    *("noise_scale", "attractor_weight", "direction", "source_column", "source_length", "pack"),
-    "pool_padding",
-}
-# What a network's weights mean, and so what --init_from inherits.
-INHERITED = {
-    *("vocab_size", "width", "depth", "heads", "cond_width", "size", "encoder", "channels"),
-    *("bottleneck", "fit_vocab"),
-}
-# What may differ on --resume. The data may move, but its tokens must be the same.
-FREE = {
-    *("out_dir", "resume", "max_steps", "save_every", "eval_every", "eval_size", "micro_batch"),
-    *("device", "precision", "compile", "data"),
-}
+def marked(mark: str) -> set[str]:
+    return {f.name for f in fields(Config) if {mark} in getattr(f.type, "__metadata__", ())}
+
+
+INHERITED, FREE = marked("fixed"), marked("free")
 
 TINY: dict[str, Any] = {
     "data": "andersen",
@@ -205,47 +187,22 @@ def preset_values(name: str) -> str:
 def resolve(flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> Config:
     """The settings of a new run. `inherited` are those of the weights that it starts from."""
     given = (inherited or {}) | flags
-    asked = Config(**given)
-    name = f"{asked.preset} flow" if asked.flow else asked.preset
-    if name == "tiny flow" and given.get("encoder") == "t5":
-        name = "tiny t5 flow"
-    c = Config(**PRESETS[name] | SIZES[asked.size] | given)
-    c.pool_padding = flags.get("pool_padding", False)
-    if name == "paper flow":
-        c.max_steps = flags.get("max_steps", 19_000 * EPOCHS[c.size])
-    if c.source_column:
-        c.source_length, c.pack = c.source_length or c.length // 2, False
-        c.decoder_noise = flags.get("decoder_noise", 1.0 if c.t5 else c.decoder_noise)
-    if c.t5 and not inherited:
-        if not c.fit_vocab:
-            if flags.get("vocab_size", T5["vocab_size"]) != T5["vocab_size"]:
-                raise ValueError("T5 has 32,100 tokens: drop --vocab_size, or add --fit_vocab")
-            c.vocab_size = T5["vocab_size"]
-        for name, most in T5.items():
-            if getattr(c, name) > most:
-                raise ValueError(f"T5 allows --{name} up to {most}: give that or less")
-    if c.preset == "tiny":  # both lambdas then mean what they mean at the papers' sizes
-        if not c.scores:  # the optimum of SEDD's penalty is the same at any K: see ctr_reg.py
-            c.ctr_scale = flags.get("ctr_scale", GPT2_VOCAB / max(c.vocab_size, 1))
-        if not c.t5:  # T5's components are in ELF's units already
-            c.ace_scale = flags.get("ace_scale", (c.channels / 512) ** 0.5)
+    if hasattr(family := families.of(Config(**given)), "configure"):
+        c = family.configure(given, flags)
     else:
+        c = Config(**PRESETS[given.get("preset", "paper")] | given)
+    if c.preset == "paper":
         c.eval_size = flags.get("eval_size", c.batch_size)
-    usual = c.preset == "paper" and c.loss == "duo" and not inherited
-    c.curriculum = flags.get("curriculum", usual or c.curriculum_steps > 0)
-    c.curriculum_steps = (c.curriculum_steps or c.max_steps // 2) if c.curriculum else 0
+    c.pack = family.FRAMED if c.pack is None else c.pack
     check(c, flags)
     return c
 
 
 def check(c: Config, flags: dict[str, Any]) -> None:
-    if foreign := flags.keys() & (UNIFORM_ONLY if c.flow else FLOW_ONLY):
-        name, owner = min(foreign), "duo, nelbo or sedd" if c.flow else "flow"
-        raise ValueError(f"--{name} does not apply to --loss={c.loss}: drop it, or use {owner}")
-    if c.flow and not c.elf:
+    if not hasattr(family := families.of(c), "objective"):
         raise ValueError(f"{c.loss} can be sampled and probed, but not trained: use --loss=flow")
-    if c.conditional and not (c.source_column and c.source_length < c.length):
-        raise ValueError("pairs need a --source_column, and a --source_length below --length")
+    if foreign := families.foreign(family, flags):
+        raise ValueError(f"--{foreign[0]} does not apply to --loss={c.loss}: drop one of the two")
     if c.width % (2 * c.heads):
         raise ValueError(f"--width={c.width} must be an even multiple of --heads={c.heads}")
     if not 257 <= c.vocab_size <= GPT2_VOCAB and not c.init_from:  # released DUO has one more
@@ -255,5 +212,6 @@ def check(c: Config, flags: dict[str, Any]) -> None:
     for name in ("dropout", "ema_decay"):
         if getattr(c, name) >= 1:
             raise ValueError(f"--{name}={getattr(c, name)} must be below 1")
-    if (c.attractor_weight or c.direction) and not c.init_from:
-        raise ValueError("the anti-attractor penalty fine-tunes a trained flow: add --init_from")
+
+
+legacy.keep_names(__name__)

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = loading.load(s.ckpt, s.device, s.precision)
     weights = {name: tensor.cpu().half() for name, tensor in model.net.state_dict().items()}
     loading.restore(model.net, weights, s.ckpt)  # the direction must be that of the rounded weights
-    if model.config.flow and not model.config.conditional:
+    if model.family.KIND == "flow":
         model.stored["direction"] = sample.estimate(model, s.direction_samples, 16)
     if "projection" in model.stored:
         model.embeddings()  # stored, so that no probe needs T5

@@ -47,8 +47,8 @@ def entropy(tokens: Sequence[Hashable]) -> float:
     )
 
 
-def percentile_95(values: Any) -> float:
-    return float(np.percentile(values, 95))
+def percentile_95(values: Any, axis: int | None = None) -> Any:
+    return np.percentile(values, 95, axis).tolist()
 
 
 def human_bar(reference: Iterable[str]) -> float:
@@ -112,8 +112,12 @@ def estimate(
     values, generator = np.asarray(values), np.random.default_rng(0)
     if not len(values):
         return {name: None, f"{name}_ci": None}
-    picks = (generator.integers(len(values), size=len(values)) for _ in range(1000))
-    interval = np.percentile([statistic(values[pick]) for pick in picks], [2.5, 97.5])
+    picks = (generator.integers(len(values), size=(50, len(values))) for _ in range(20))
+    if statistic in (np.mean, np.median, percentile_95):  # these take 50 resamples at a time
+        found = [statistic(values[pick], 1) for pick in picks]  # type: ignore[call-arg]
+    else:
+        found = [[statistic(values[rows]) for rows in pick] for pick in picks]
+    interval = np.percentile(found, [2.5, 97.5])
     return {name: float(statistic(values)), f"{name}_ci": interval.tolist()}
 
 

@@ -21,13 +21,13 @@ from pathlib import Path
 
 import probes
 import sample
-from nanodlm import cli, data, figures, files, loading, runtime
+from nanodlm import cli, data, files, jsonl, loading, runtime
 from nanodlm.loading import Model
-from probes import PROBES, Probe
+from probes import PROBES, Probe, figures
 from probes.context import ProbeContext, Settings, split_names
 from probes.flags import check as check_read
 
-DEFAULTS = {"uniform": "demo-tales,demo-tales-ctr", "flow": "demo-fables", "": ""}
+DEFAULTS = {"uniform": "demo-tales,demo-tales-ctr", "flow": "demo-fables", "pairs": "", "": ""}
 
 for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ lists itself
     importlib.import_module(f"{probes.__name__}.{module.name}")
@@ -43,8 +43,8 @@ def about(probe: Probe) -> str:
 
 def listing() -> str:
     lines = []
-    for family, title in ("uniform", "Uniform-state models"), ("flow", "Flows"), ("", "No model"):
-        lines.append(f"\n{title}")
+    for family in dict.fromkeys([*DEFAULTS, *(probe.family for probe in PROBES.values())]):
+        lines.append(f"\nNeeds: {family or 'no model'}")
         for name, probe in PROBES.items():
             if probe.family == family:
                 lines += [f"  {name:12}{question(probe)}", f"  {'':12}[{probe.source}]"]
@@ -53,12 +53,13 @@ def listing() -> str:
 
 def load_models(name: str, s: Settings, flags: dict) -> list[Model]:
     family, models = PROBES[name].family, []
-    for ckpt in split_names(s.ckpt or DEFAULTS[family]) if family else []:
+    if family and not (names := split_names(s.ckpt or DEFAULTS.get(family, ""))):
+        raise ValueError(f"{name} has no demo to run on: give --ckpt")
+    for ckpt in names if family else []:
         model = loading.load(ckpt, s.device, s.precision)
-        if model.config.flow != (family == "flow"):
+        if family != model.family.KIND and not hasattr(model.family, family):
             raise ValueError(
-                f"{name} is for the {family} family and {ckpt} is a {model.config.loss} model: "
-                f"give another --ckpt, such as {DEFAULTS[family]}"
+                f"{name} needs {family!r}, and {ckpt} is {model.family.ABOUT}: give another --ckpt"
             )
         sample.check(model, s, flags)
         if s.compile:
@@ -84,10 +85,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_read(name, flags)
     s, probe = Settings(**flags), PROBES[name]
     models = load_models(name, s, flags)
-    if any(model.config.flow and model.config.preset == "paper" for model in models):
+    if probe.family in ("flow", "pairs") and any(m.config.preset == "paper" for m in models):
         s = replace(s, num_samples=flags.get("num_samples", 1000))  # as in the ACE paper
-    if name != "task" and any(model.config.conditional for model in models):
-        raise ValueError(f"{name} is for unconditional flows: probe a conditional one with task")
     for model in models:
         s = sample.suited(model, s, flags)
     lab = ProbeContext(s, models, flags)
@@ -109,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         print(figures.table(rows), flush=True)
     finally:  # a closed pipe must not lose the files, nor a full disk the table
-        files.write_text(folder / f"{name}.jsonl", "".join(json.dumps(r) + "\n" for r in rows))
+        jsonl.write(folder / f"{name}.jsonl", rows)
         files.write_text(folder / f"{name}.settings.json", json.dumps(settings, indent=1) + "\n")
     if find_spec("matplotlib"):
         figures.save(folder / f"{name}.png", question(probe), rows, probe.panels, probes.REAL)

@@ -16,7 +16,7 @@ from torch import Tensor
 from nanodlm import files
 from nanodlm.cli import say
 
-FORMAT = 2
+FORMAT = 3
 
 
 def save(path: Path, content: Mapping[str, Any]) -> None:

@@ -9,14 +9,17 @@ import dataclasses
 import importlib
 import inspect
 import io
+import linecache
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
 
 from tqdm import tqdm
 
+from nanodlm.imports import FLAT
 from nanodlm.imports import ROOT as ROOT
 from nanodlm.show import printable
 
@@ -64,7 +67,8 @@ def parse(
     for field in dataclasses.fields(settings):
         kind = field.type
         if get_origin(kind) is Annotated:
-            kind, helps[field.name] = get_args(kind)
+            kind, *notes = get_args(kind)
+            helps.setdefault(field.name, notes[0])
         kinds = get_args(kind) or (kind,)  # X | None is read as X
         options: dict[str, Any] = {"type": kinds[0], "metavar": "X"}
         if get_origin(kind) is Literal:
@@ -97,8 +101,16 @@ def say(message: str) -> None:
         tqdm.write(printable(message), file=sys.stderr)
 
 
+def refusal(error: BaseException) -> bool:
+    """Whether it comes straight from a `raise ValueError` in this project's files."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    ours = frame.f_globals["__name__"].partition(".")[0] in {"__main__", "nanodlm", *FLAT}
+    raised = linecache.getline(frame.f_code.co_filename, line).lstrip().startswith("raise ")
+    return isinstance(error, ValueError) and ours and raised
+
+
 def run(main: Callable[[], None]) -> None:
-    """Report a user's mistake in one line. `python -X dev` shows the traceback instead."""
+    """Report a user's mistake in one line. A bug keeps its traceback, as all do under `-X dev`."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a sample may hold what the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -121,7 +133,7 @@ def run(main: Callable[[], None]) -> None:
             message = "out of memory: lower --micro_batch to train, or --batch_size to sample"
         elif re.search("InvalidCxxCompiler|C compiler|working triton", message):
             message = "torch.compile found no working compiler: add --compile=False"
-        elif isinstance(error, RuntimeError):
+        elif not (isinstance(error, OSError) or refusal(error)):
             raise
         sys.exit(f"error: {printable(message)}")
 

@@ -12,10 +12,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanodlm import fables, readers, renamed
+from nanodlm import fables, readers
 from nanodlm.cli import say
-from nanodlm.data import END
-from nanodlm.draft import Bookmark
+from nanodlm.data import END, Bookmark
 from nanodlm.imports import ROOT
 from nanodlm.readers import FIRST_SUFFIXES, SUFFIXES, TABLES, cell, kind
 
@@ -258,6 +257,3 @@ def several(sources: str, columns: str) -> list[Corpus]:
     names = split_names(sources)
     each = columns.split(",") if columns.count(",") == len(names) - 1 else [columns] * len(names)
     return list(map(Corpus, names, each))
-
-
-__getattr__ = renamed.finder("corpus")

@@ -7,11 +7,15 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from threading import Thread
-from typing import Any, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import tiktoken
@@ -23,7 +27,6 @@ from tqdm import tqdm
 
 from nanodlm import files
 from nanodlm.cli import say
-from nanodlm.draft import Bookmark, Draft
 from nanodlm.imports import ROOT
 
 FORMAT = 1
@@ -31,6 +34,9 @@ RANKS = ROOT / "assets" / "gpt2.tiktoken"
 END = "<|endoftext|>"
 PIECE, GROUP = 2**15, 2**20  # characters for one thread, and for all threads at once
 HELD_OUT = 0.05
+NOTE_EVERY = 30  # seconds
+OPENING = 64  # tokens by which a corpus is recognised
+Extent = dict[str, Any] | None  # one run's training tokens; None if they were not recorded
 CHECK_AT_ONCE = 2**30  # bytes; a larger cache is checked while the work begins
 CHECKS: dict[Path, Future[bool]] = {}
 LAST_WORD_END = re.compile(r".*\S(?=\s+\S)", re.DOTALL)
@@ -44,16 +50,21 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int]) -> str: ...
 
 
+@functools.cache
+def encoding(size: int) -> tiktoken.Encoding:
+    rows = RANKS.read_bytes().splitlines()[: size - 1]
+    ranks = {base64.b64decode(row.split()[0]): rank for rank, row in enumerate(rows)}
+    return tiktoken.Encoding(
+        f"gpt2-{size}", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={END: size - 1}
+    )
+
+
 class BPE:
     """GPT-2's first size - 1 tokens, then the end of text. Any slice can spell any text."""
 
     def __init__(self, size: int = 50_257) -> None:
         self.name, self.eos = f"gpt2-{size}", size - 1
-        rows = RANKS.read_bytes().splitlines()[: self.eos]
-        ranks = {base64.b64decode(row.split()[0]): rank for rank, row in enumerate(rows)}
-        self.encoding = tiktoken.Encoding(
-            self.name, pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={END: self.eos}
-        )
+        self.encoding = encoding(size)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """A literal <|endoftext|> is ordinary text: only a document's end gives the id."""
@@ -123,6 +134,68 @@ class Tokens(NamedTuple):
     @property
     def validation(self) -> np.ndarray:
         return self.stream[self.held_out_from :]
+
+
+def digest(stream: np.ndarray) -> str:
+    """Of 64 stretches, the last at the end. Any insertion or deletion moves that one."""
+    starts = np.linspace(0, max(0, len(stream) - 4096), 64).astype(int)
+    return hashlib.sha256(b"".join(stream[i : i + 4096].tobytes() for i in starts)).hexdigest()
+
+
+def extent(tokens: Tokens) -> Extent:
+    train = tokens.train
+    return {"count": len(train), "opening": digest(train[:OPENING]), "digest": digest(train)}
+
+
+@dataclass
+class Bookmark:
+    """A place in a hub's stream, so that what came before is not downloaded again."""
+
+    place: Any = None  # where the stream is to start
+    tell: Callable[[], Any] = type(None)  # where it has got to; the stream sets this
+
+
+class Draft:
+    """A token file while it is written, with a note from which an interrupted one goes on."""
+
+    def __init__(self, file: BinaryIO, note: Path, last_ends: int, bookmark: Bookmark) -> None:
+        self.file, self.note, self.bookmark, self.noted = file, note, bookmark, time.monotonic()
+        self.documents, self.count, self.digest = 0, 0, hashlib.sha256()
+        self.ends = deque[int](maxlen=last_ends)
+        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            earlier = json.loads(note.read_bytes())
+            file.truncate(2 * earlier["count"])
+            file.seek(0)
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+            if digest.hexdigest() == earlier["digest"]:
+                self.documents, bookmark.place = earlier["documents"], earlier["place"]
+                self.ends += earlier["ends"]
+                self.count, self.digest = earlier["count"], digest
+                say(f"going on from the {self.count:,} tokens that an earlier start prepared")
+        file.truncate(2 * self.count)
+
+    def remaining(self, documents: Iterable[Any], limit: int) -> Iterator[Any]:
+        skip = 0 if self.bookmark.place else self.documents
+        for document in islice(documents, skip, skip + limit - self.documents if limit else None):
+            self.documents += 1
+            yield document
+
+    def write(self, block: bytes, ends_document: bool) -> None:
+        self.file.write(block)
+        self.digest.update(block)
+        self.count += len(block) // 2
+        if ends_document:
+            self.ends.append(self.count)
+
+    def take_note(self) -> None:
+        """Call it only when every document read so far has been written whole."""
+        if time.monotonic() - self.noted >= NOTE_EVERY:
+            self.file.flush()
+            os.fsync(self.file.fileno())
+            note = {"documents": self.documents, "count": self.count, "ends": list(self.ends)}
+            note |= {"digest": self.digest.hexdigest(), "place": self.bookmark.tell()}
+            files.write_text(self.note, json.dumps(note))
+            self.noted = time.monotonic()
 
 
 def prepare(

@@ -5,6 +5,7 @@ kind. Most habits are weak and a few are strong, so some stories repeat much mor
 real documents do. That spread is what gives a flow one direction for repetition.
 """
 
+import functools
 import random
 import re
 from collections import defaultdict
@@ -60,9 +61,14 @@ def story(chance: random.Random) -> str:
     return "".join(parts[:LENGTH]).strip(" ,.") + "..."
 
 
-def stories(count: int = 4000, seed: int = 0) -> list[str]:
+@functools.cache
+def told(count: int, seed: int) -> tuple[str, ...]:
     chance = random.Random(seed)
-    return [story(chance) for _ in range(count)]
+    return tuple(story(chance) for _ in range(count))
+
+
+def stories(count: int = 4000, seed: int = 0) -> list[str]:
+    return list(told(count, seed))
 
 
 def grammatical(text: str) -> list[bool]:

@@ -1,6 +1,6 @@
 """Lets the root's files say `import model`, and still be installed beside somebody's own model.py.
 
-Where `import usdm` finds our file, as in the checkout, `nanodlm.usdm` is that same module. Anywhere
+Where such imports find our files, as in the checkout, `nanodlm.usdm` is that same module. Anywhere
 else the file is loaded only as `nanodlm.usdm`, and our own `import usdm` is sent there.
 """
 
@@ -11,9 +11,11 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from nanodlm import legacy
+
 PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE / "root" if (PACKAGE / "root").is_dir() else PACKAGE.parent  # a wheel has it inside
-FLAT = {"probes", *(path.stem for path in ROOT.glob("*.py"))}
+FLAT = {"families", "probes", *(path.stem for path in ROOT.glob("*.py"))}
 
 
 def our_import(name: str, scope: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
@@ -23,16 +25,22 @@ def our_import(name: str, scope: Any = None, _: Any = None, names: Any = (), lev
     return builtins.__import__(name, scope, None, names, level)
 
 
+def finds_ours(name: str) -> bool:
+    found = PathFinder.find_spec(name)
+    origin = Path(found.origin).resolve() if found and found.origin else None
+    return origin in (ROOT / f"{name}.py", ROOT / name / "__init__.py")
+
+
 class Loader(SourceFileLoader):
     def exec_module(self, module: Any) -> None:
         name = self.name.removeprefix("nanodlm.")
-        found = PathFinder.find_spec(top := name.partition(".")[0])
-        origin = Path(found.origin).resolve() if found and found.origin else None
-        if origin in (ROOT / f"{top}.py", ROOT / top / "__init__.py"):
+        top = name.partition(".")[0]
+        if top in FLAT and all(map(finds_ours, [top] if top in sys.modules else FLAT)):
             sys.modules[self.name] = importlib.import_module(name)
         else:
             module.__builtins__ = vars(builtins) | {"__import__": our_import}
             super().exec_module(module)
+        legacy.keep_names(self.name)
 
 
 class Finder:
@@ -44,4 +52,4 @@ class Finder:
 
 
 sys.modules["nanodlm"].__path__ = [str(PACKAGE), str(ROOT), str(ROOT / "compat")]
-sys.meta_path.insert(0, Finder())
+sys.meta_path[:] = [Finder(), *sys.meta_path, legacy.OldModules()]

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from nanodlm import files
+
 
 def append(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     size = path.stat().st_size if path.exists() else 0
@@ -19,6 +21,10 @@ def append(path: Path, rows: Iterable[dict[str, Any]]) -> None:
             os.truncate(path, size)  # no half line stays
         remedy = "free space, or write somewhere else"
         raise OSError(f"could not write {path} ({error.strerror}): {remedy}") from None
+
+
+def write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    files.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def read(path: Path) -> list[dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""Latents for a flow that cannot download an encoder: a frozen table, and a little context.
+"""A flow's latents: T5's or, for one that cannot download it, a frozen table and a little context.
+
+A small flow takes T5's leading principal components, centred and not whitened. They stay in ELF's
+units, so its noise, its times and ACE's lambda keep their meaning.
 
 A flow's mistakes land on nearby vectors, so tokens that can stand in for each other should be near.
 The table is therefore a low-rank factor of which tokens neighbour which in the training text. And
@@ -6,10 +9,22 @@ as in T5's latents, each position carries some of its neighbours: a small networ
 make them agree long before it would learn grammar unaided.
 """
 
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from filelock import FileLock
 from torch import Generator, Tensor
+from tqdm import tqdm
 
+from nanodlm import checkpoint, files, pretrained
+
+Encoder = Callable[[Tensor, Tensor], Tensor]  # tokens and mask (B, L) -> latents (B, L, C)
+CACHE_LIMIT = 2**29  # the most numbers to keep: 1 GB in float16
+PASS = 2048  # tokens to encode at once
 IDENTITY = 0.1  # the random part of a token's vector
 CONTEXT = 0.6  # the weight of each neighbour
 
@@ -53,3 +68,47 @@ def encode(table: Tensor, tokens: Tensor, sees: Tensor | None = None) -> Tensor:
         before = before * F.pad(sees.diagonal(-1, 1, 2), (1, 0))[..., None]
         after = after * F.pad(sees.diagonal(1, 1, 2), (0, 1))[..., None]
     return (own + CONTEXT * (before + after)) / (1 + 2 * CONTEXT**2) ** 0.5
+
+
+def encoder(kept: dict[str, Any], device: torch.device) -> Encoder:
+    """For a run's vocabulary and projection, where it has them. T5 is loaded at first use."""
+    t5 = functools.cache(lambda: pretrained.t5_encoder(device))
+    originals = torch.tensor(list(kept.get("vocabulary", range(32_100))), device=device)
+    projection = {name: value.to(device) for name, value in kept.get("projection", {}).items()}
+
+    def encode(tokens: Tensor, mask: Tensor) -> Tensor:
+        x = t5()(originals[tokens.to(device)], mask.to(device))
+        return ((x - projection["mean"]) @ projection["axes"]).float() if projection else x
+
+    return encode
+
+
+def in_passes(encode: Encoder, tokens: Tensor, mask: Tensor) -> Tensor:
+    size = max(1, PASS // tokens.shape[1])
+    parts = list(zip(tokens.split(size), mask.split(size)))
+    bar = tqdm(parts, "encoding with T5", delay=2, leave=False)
+    return torch.cat([encode(*part).half().cpu() for part in bar])
+
+
+def components(latents: Tensor, channels: int) -> dict[str, Tensor]:
+    """The mean (D,) of latents (N, D), and their axes of most variance (D, channels)."""
+    axes = torch.linalg.eigh(latents.double().T.cov()).eigenvectors.flip(1)[:, :channels]
+    axes = axes * axes.sum(0).sign()  # an axis's sign is otherwise the library's choice
+    return {"mean": latents.float().mean(0), "axes": axes.float().contiguous()}
+
+
+def cached(encode: Encoder, tokens: Tensor, mask: Tensor, key: str) -> Encoder:
+    """The same encoder for these rows alone, from a file. `key` names the encoder."""
+    name = hashlib.sha256(repr((key, tokens.shape)).encode() + tokens.numpy().tobytes())
+    path = files.cache_folder() / f"latents-{name.hexdigest()[:16]}.pt"
+    with FileLock(path.with_suffix(".lock")):  # one process writes; the others wait for it
+        if not (content := checkpoint.read_cache(path, "latents")):
+            checkpoint.save(path, content := {"latents": in_passes(encode, tokens, mask)})
+    latents = content["latents"]
+    place = {row.tobytes(): index for index, row in enumerate(tokens.numpy())}
+
+    def look_up(tokens: Tensor, mask: Tensor) -> Tensor:
+        rows = [place[row.tobytes()] for row in tokens.cpu().numpy()]
+        return latents[rows].to(tokens.device).float()
+
+    return look_up

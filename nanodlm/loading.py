@@ -11,14 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import usdm
+import families
 from config import GPT2_VOCAB, Config
-from model import ELF, DiT
-from nanodlm import checkpoint, cli, data, plaid, pretrained, runtime, t5_latents, vocabulary
+from nanodlm import checkpoint, cli, data, latents, pretrained, runtime, vocabulary
 from nanodlm.corpus import Corpus
-from nanodlm.draft import Bookmark
 from nanodlm.imports import ROOT
-from nanodlm.langflow import LangFlow
 
 ASSETS = ROOT / "assets"
 DEMOS = ("demo-tales", "demo-tales-ctr", "demo-fables", "demo-duo", "demo-duo-ctr", "demo-flow")
@@ -26,19 +23,10 @@ FROZEN = ("vocabulary", "table", "projection")  # made from the data once; the w
 
 
 def build(c: Config) -> Any:
-    if c.loss == "langflow":
-        return LangFlow(c.vocab_size, c.width, c.depth, c.heads, c.cond_width)
-    if c.loss == "plaid":
-        return plaid.Plaid(c.vocab_size, c.width, c.depth, c.heads, c.channels)
-    if c.flow:
-        return ELF(c.vocab_size, c.width, c.depth, c.heads, c.channels, c.bottleneck)
-    net = DiT(c.vocab_size, c.width, c.depth, c.heads, c.cond_width, c.dropout)
-    if c.local_init:
-        net.start_local()
-    return net
+    return families.of(c).network(c)
 
 
-def restore(net: DiT | ELF, weights: dict[str, Tensor], name: object) -> None:
+def restore(net: torch.nn.Module, weights: dict[str, Tensor], name: object) -> None:
     """A strict load that names the first thing wrong."""
     wanted = net.state_dict()
     for key in [*wanted, *weights]:
@@ -60,20 +48,11 @@ def tokenizer_for(c: Config, fitted: vocabulary.Vocabulary | None = None) -> dat
     return data.BPE(c.vocab_size if 257 <= c.vocab_size < GPT2_VOCAB else GPT2_VOCAB)
 
 
-def schedule_for(c: Config) -> usdm.Schedule:
-    return usdm.geometric if c.scores else usdm.log_linear
-
-
-def nelbo_for(c: Config) -> Callable[..., Tensor]:
-    """The bound on the likelihood, whatever loss the run trains on."""
-    return usdm.sedd_loss if c.scores else usdm.duo_loss
-
-
 def tokens_of(corpus: Corpus, tokenizer: data.Tokenizer, max_docs: int = 0) -> data.Tokens:
     held_out_docs = corpus.hub.held_out_docs if corpus.hub else 0
     max_docs *= 2 if corpus.source_column else 1  # a pair is two documents
     expected = corpus.hub.tokens if corpus.hub and not max_docs else None
-    documents = corpus.documents(bookmark := Bookmark())
+    documents = corpus.documents(bookmark := data.Bookmark())
     return data.prepare(
         documents, corpus.key(), tokenizer, max_docs, held_out_docs, None, bookmark, expected
     )
@@ -85,19 +64,23 @@ class Model:
 
     name: str
     config: Config
-    net: Any  # a DiT, an ELF, or a released flow of another kind
+    net: Any
     tokenizer: data.Tokenizer
     precision: str = "float32"
     stored: dict[str, Any] = dataclasses.field(default_factory=dict)  # the rest of the checkpoint
     forward: Callable[..., Any] | None = None  # the network compiled, if it is
 
     @property
+    def family(self) -> Any:
+        return families.of(self.config)
+
+    @property
     def device(self) -> torch.device:
         return self.net.head.weight.device
 
     @functools.cached_property
-    def t5(self) -> t5_latents.Encoder:
-        return t5_latents.encoder(self.stored, self.device)
+    def t5(self) -> latents.Encoder:
+        return latents.encoder(self.stored, self.device)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -113,25 +96,9 @@ class Model:
         """Always in float32: bf16 would round logits to steps of 0.06 and more."""
         return self.net.head(features.float())
 
-    def sample(self, **flags: Any) -> list[Any]:
-        """Samples, each with `text` and `tokens`. The keywords are sample.py's flags."""
-        import sample  # it imports this file
-
-        s, model = sample.settings({"compare": False} | cli.checked(sample.Settings, flags)), self
-        if flags.keys() & {"ckpt", "device", "precision"}:
-            model = load(s.ckpt or self.name, flags.get("device", str(self.device)), s.precision)
-        sample.check(model, s, flags)
-        return sample.write(model, sample.suited(model, s, flags), printing=False)
-
     def embeddings(self) -> Tensor:
-        """Each token's latent in a flow, (K, C). For T5, that of the token standing alone."""
-        if not self.config.elf:
-            return self.net.table()
-        if "table" not in self.stored:
-            tokens = torch.arange(self.config.vocab_size, device=self.device)[:, None]
-            parts = [self.t5(ids, ids >= 0)[:, 0] for ids in tokens.split(4096)]
-            self.stored["table"] = torch.cat(parts).cpu()
-        return self.stored["table"].float().to(self.device)
+        """Each token's latent in a flow, (K, C)."""
+        return self.family.embeddings(self)
 
 
 def locate(name: str) -> Path:
@@ -166,8 +133,8 @@ def read(name: str) -> tuple[Config, dict[str, Any]]:
             content = load_file(path)
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged ({error}): download it again") from None
-    elif path.with_name("gamma_bounds.pt").exists() and path.stem in plaid.PARTS:
-        content = plaid.convert(path.parent)
+    elif path.with_name("gamma_bounds.pt").exists() and path.stem in families.named("plaid").PARTS:
+        content = families.named("plaid").convert(path.parent)
     else:
         content = checkpoint.read(path)
     if isinstance(content, dict) and not content.keys() & {"format", "config"}:
@@ -178,7 +145,12 @@ def read(name: str) -> tuple[Config, dict[str, Any]]:
     checkpoint.require(content, path, "config", "step", "ema")
     if unknown := content["config"].keys() - Config.__dataclass_fields__.keys():
         raise ValueError(f"{path} sets {min(unknown)}, from a newer nanoDLM: upgrade to open it")
-    return Config(**content["config"]), content
+    c = Config(**content["config"])
+    if content.get("format", checkpoint.FORMAT) < 3 and c.loss != "flow":
+        c.pack = True  # only ELF read this setting then
+    if (kind := content.get("family", families.of(c).KIND)) != families.of(c).KIND:
+        raise ValueError(f"{path} is of the family {kind}: open it with the code that trained it")
+    return c, content
 
 
 def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
@@ -191,9 +163,9 @@ def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
     net = build(config)
     restore(net, content["ema"], name)
     net = net.to(place).eval().requires_grad_(False)
-    wanted = "step", "tokens", "trained_on", "direction", "tokenizer", *FROZEN
+    wanted = "step", "tokens", "trained_on", "direction", "tokenizer", "family", *FROZEN
     stored = {key: content[key] for key in wanted if key in content}
-    own = plaid.Tokenizer(content["tokenizer"]) if config.loss == "plaid" else None
+    own = vocabulary.Tokenizer(content["tokenizer"]) if "tokenizer" in content else None
     tokenizer = own or tokenizer_for(config, content.get("vocabulary"))
     return Model(name, config, net, tokenizer, precision, stored)
 

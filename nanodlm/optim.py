@@ -72,8 +72,3 @@ def update_average(
     """The decay warms up, or a short run's average would still be its random start."""
     weight = 1 - (min(decay, (1 + step) / (10 + step)) if warmup else decay)
     torch._foreach_lerp_(list(ema.parameters()), list(net.parameters()), weight)
-
-
-def update(optimisers: Iterable[torch.optim.Optimizer], warmth: float) -> None:
-    """`step`, as earlier releases named it."""
-    step(optimisers, warmth)

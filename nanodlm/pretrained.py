@@ -93,6 +93,7 @@ def convert(content: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if 257 <= config["vocab_size"] < 50_257 or not about.get("use_bias", True):
             raise ValueError(f"{folder} is another kind of LangFlow: give the OpenWebText release")
         config |= {"loss": "langflow", "encoder": "table", "channels": width, "noise_scale": 1.0}
+        config["pack"] = True
     return {"config": config, "step": 0, "ema": weights}
 
 

@@ -1,14 +1,16 @@
-"""What happens around a run's steps: the bar, the log, validation, checkpoints and signals."""
+"""A run's record and its safety: the bar, the log, checkpoints, signals and divergence."""
 
 import math
 import os
 import shlex
+import shutil
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -17,8 +19,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from config import Config
-from nanodlm import card, data, divergence, jsonl, show
+from nanodlm import data, files, jsonl, run_setup, show
 from nanodlm.cli import RANK, WORLD, say
+
+WINDOW = 20  # steps whose median is "the loss"
+RISEN = 1.25  # times the best loss so far
+RUINED = 1.25  # times an untrained network's loss
+PATIENCE = 500  # steps that a spike has to recover in
 
 
 @contextmanager
@@ -68,66 +75,109 @@ def report(row: dict[str, Any]) -> str:
     return f"step {row['step']}: {figures}\n  {text}"
 
 
-class Progress:
-    """Use as `for step in progress.steps(first)`, and end each step with `progress.record`."""
+class Guard:
+    """Keeps the last checkpoint from before a rise in the loss, and ends a ruined run."""
 
-    def __init__(self, c: Config, save: Callable[[int], None], validate: Callable[[], dict]):
+    def __init__(self, c: Config, losses: list[float]) -> None:
+        self.config, self.losses = c, losses
+        self.refuge = Path(c.out_dir) / "before-divergence.pt"
+
+    def before_saving(self) -> None:
+        """While the loss is up, the last checkpoint from before it rose has a file of its own."""
+        starts = range(len(self.losses) - WINDOW, -WINDOW, -WINDOW)
+        latest, *earlier = (median(self.losses[max(0, i) : i + WINDOW]) for i in starts)
+        path, best = self.refuge.with_name("ckpt.pt"), min([*earlier, self.untrained()])
+        if latest <= best + (RISEN - 1) * max(abs(best), 1):  # a loss near 0 is mostly noise
+            self.refuge.unlink(missing_ok=True)
+        elif not self.refuge.exists() and path.exists():
+            with path.open("rb") as source, files.replacing(self.refuge) as copy:
+                shutil.copyfileobj(source, copy)
+
+    def untrained(self) -> float:
+        return max(median(self.losses[:5]), math.log(self.config.vocab_size))
+
+    def check(self, last: bool) -> None:
+        """At the last step there is no time left to recover."""
+        recent, span = self.losses[-WINDOW:], WINDOW if last else PATIENCE
+        level = min(median(recent), median(self.losses[-span:]))
+        if len(self.losses) >= span and level > RUINED * self.untrained():
+            raise ValueError(
+                f"the run has diverged: its loss is {median(recent):.3g}, and an untrained "
+                f"network's {self.untrained():.3g}; {self.remedy()}"
+            )
+
+    def remedy(self) -> str:
+        good = self.refuge if self.refuge.exists() else self.refuge.with_name("ckpt.pt")
+        return f"start again with --init_from={good} and a lower --lr and --muon_lr"
+
+
+class Progress:
+    """Within `running`, end each step with `record`. Only the first process writes anything."""
+
+    def __init__(self, c: Config, save: Callable[[int], None], validate: Any = None):
         self.config, self.save, self.validate = c, save, validate
         self.pending: list[Tensor] = []
+        self.log, self.stopping = Path(c.out_dir) / "log.jsonl", 0
 
-    def record(self, loss: Tensor, grad_norm: Tensor) -> None:
-        self.pending.append(torch.stack([loss, grad_norm / WORLD]))
-
-    def steps(self, step: int) -> Iterator[int]:
-        c, log = self.config, Path(self.config.out_dir) / "log.jsonl"
+    @contextmanager
+    def running(self, step: int) -> Iterator["Progress"]:
+        c, self.step = self.config, step
         if RANK == 0:
-            jsonl.keep(log, step)  # steps after the checkpoint are about to be taken again
+            jsonl.keep(self.log, step)  # steps after the checkpoint are about to be taken again
             if not c.resume:
                 self.save(step)
-        guard = divergence.Guard(c, [row["loss"] for row in jsonl.read(log)] if RANK == 0 else [])
-        stop, began = 0, time.perf_counter()
+        self.guard = Guard(c, [row["loss"] for row in jsonl.read(self.log)] if RANK == 0 else [])
+        self.began = time.perf_counter()
         bar = tqdm(initial=step, total=c.max_steps, unit="step", disable=RANK > 0, mininterval=1)
-        with stop_requests() as requests, bar:
-            while step < c.max_steps and not stop:
-                yield step
-                step += 1
-                saving = step % c.save_every == 0 or step == c.max_steps
-                validating = c.eval_size and (step % c.eval_every == 0 or step == c.max_steps)
-                if not (saving or validating or step % 10 == 0 or self.pending[0].is_cpu):
-                    continue  # reading a number back makes the host wait for a GPU
-                try:
-                    records, stop = read_back(self.pending, step, requests)
-                except NotFinite as error:
-                    raise ValueError(f"{error}; {guard.remedy()}") from None
-                speed = len(records) * c.batch_size * c.length / (time.perf_counter() - began)
-                status = f"loss {records[-1]['loss']:.3f}, {speed:,.0f} tokens/s"
-                status += card.usage(c, speed / WORLD, self.pending[0].device)
-                bar.set_postfix_str(status, False)
-                bar.update(len(records))
-                if RANK == 0:
-                    guard.losses += [record["loss"] for record in records]
-                    try:
-                        records[-1] |= self.validate() if validating else {}
-                    finally:  # even if validation runs out of memory
-                        jsonl.append(log, records)
-                        if saving or stop:
-                            data.require_intact()
-                            guard.before_saving()
-                            self.save(step)
-                    if saving:
-                        guard.check(last=False)
-                    if validating:  # last, because writing to a closed terminal fails
-                        say(report(records[-1]))
-                self.pending, began = [], time.perf_counter()
+        with stop_requests() as self.requests, bar as self.bar:
+            yield self
         if WORLD > 1:
             dist.barrier()
             dist.destroy_process_group()
         folder = shlex.quote(c.out_dir)
-        if RANK == 0 and guard.losses and not stop:
-            guard.check(last=True)  # also for a finished run that is resumed
-            if guard.refuge.exists():
-                say(f"note: the loss has risen; {guard.refuge} is from before that")
-        if stop:
-            say(f"saved step {step}; to go on: python train.py --resume --out_dir={folder}")
-            sys.exit(128 + stop)
+        if self.stopping:
+            say(f"saved step {self.step}; to go on: python train.py --resume --out_dir={folder}")
+            sys.exit(128 + self.stopping)
+        if self.guard.losses:
+            self.guard.check(last=True)  # also for a finished run that is resumed
+            if self.guard.refuge.exists():
+                say(f"note: the loss has risen; {self.guard.refuge} is from before that")
         say(f"done; to sample: python sample.py --ckpt={folder}")
+
+    def due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self.config.max_steps
+
+    def record(self, loss: Tensor, grad_norm: Tensor) -> None:
+        """Rows wait for up to ten steps, as reading a number back makes the host wait for a GPU."""
+        c = self.config
+        self.step += 1
+        self.pending.append(torch.stack([loss, grad_norm / WORLD]))
+        if not (loss.is_cpu or any(map(self.due, (10, c.save_every, c.eval_every)))):
+            return
+        try:
+            rows, self.stopping = read_back(self.pending, self.step, self.requests)
+        except NotFinite as error:
+            raise ValueError(f"{error}; {self.guard.remedy()}") from None
+        speed = len(rows) * c.batch_size * c.length / (time.perf_counter() - self.began)
+        status = f"loss {rows[-1]['loss']:.3f}, {speed:,.0f} tokens/s"
+        self.bar.set_postfix_str(status + run_setup.usage(c, speed / WORLD, loss.device), False)
+        self.bar.update(len(rows))
+        if RANK == 0:
+            self.guard.losses += [row["loss"] for row in rows]
+            jsonl.append(self.log, rows)
+        self.pending, self.began = [], time.perf_counter()
+
+    def checkpoint(self) -> None:
+        if RANK == 0:
+            data.require_intact()
+            self.guard.before_saving()
+            self.save(self.step)
+            self.guard.check(last=False)
+
+    def add(self, validate: Callable[[], dict[str, Any]]) -> None:
+        """Joins a validation's figures to the last row."""
+        if RANK == 0:
+            rows = jsonl.read(self.log)
+            rows[-1] |= validate()
+            jsonl.write(self.log, rows)
+            say(report(rows[-1]))

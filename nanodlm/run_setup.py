@@ -12,14 +12,17 @@ import filelock
 import torch
 
 import config
+import families
 from config import Config
-from nanodlm import card, checkpoint, fables, loading, renamed, runtime
+from nanodlm import checkpoint, fables, loading, runtime
 from nanodlm.cli import RANK, WORLD, say
 from nanodlm.corpus import Corpus
 
 # These change nothing about the weights, so they are left out of a folder's name.
 UNNAMED = config.FREE - {"max_steps", "data"} | {"preset", "loss"}
 TOKENS_AN_HOUR = 3600 * 10**6
+# Dense bf16 operations a second, from the makers' data sheets. The first match counts.
+PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "4090": 165e12}
 
 
 def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -36,7 +39,7 @@ def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
         c, start = config.resolve({"preset": preset} | flags), {}
     if device.type == "cuda" and "micro_batch" not in flags:
         memory = torch.cuda.get_device_properties(device).total_memory
-        c.micro_batch = card.fitting_micro_batch(c, memory)
+        c.micro_batch = fitting_micro_batch(c, memory)
     c.out_dir = c.out_dir or str(Path("out") / folder_name(c, flags))
     return c, start
 
@@ -52,17 +55,15 @@ def folder_name(c: Config, flags: dict[str, Any]) -> str:
 
 def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     source, content = loading.read(flags["init_from"])
-    if source.flow != Config(loss=flags.get("loss", source.loss)).flow:
+    if families.of(source) is not families.of(replace(source, loss=flags.get("loss", source.loss))):
         raise ValueError(f"{flags['init_from']} is a {source.loss} model: drop --loss")
     for name in sorted(config.INHERITED & flags.keys()):
         if flags[name] != getattr(source, name):
             raise ValueError(
                 f"{flags['init_from']} has {name} {getattr(source, name)}: drop --{name}"
             )
-    names = config.INHERITED | {"preset", "loss", "length"}
-    names |= {"time_mean", "noise_scale", "decoder_noise", "source_length"}
-    if "data" not in flags:
-        names |= {"data", "text_column", "max_docs", "source_column"}
+    names = asdict(source).keys() - config.FREE - config.marked("fresh")
+    names = names - config.marked("data") if "data" in flags else names | config.marked("data")
     c = config.resolve(flags, {name: getattr(source, name) for name in names})
     if source.ctr_lambda and "ctr_lambda" not in flags:
         say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={source.ctr_lambda}")
@@ -104,7 +105,7 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
     """Say what is about to happen, or refuse it, before anything is downloaded."""
     if c.batch_size % WORLD:
         raise ValueError(f"--batch_size={c.batch_size} must be a multiple of {WORLD} processes")
-    least = card.least_memory(c, min(c.micro_batch, c.batch_size))
+    least = least_memory(c, min(c.micro_batch, c.batch_size))
     remedy = "lower --micro_batch, --length, --width or --depth"
     runtime.require_memory(least, device, "this run", remedy)
     with torch.device("meta"):
@@ -153,4 +154,38 @@ def locked_folder(c: Config) -> Iterator[None]:
         yield
 
 
-__getattr__ = renamed.finder("run_setup")
+def least_memory(c: Config, rows: int) -> int:
+    """A low estimate, in bytes: five float32 copies of the weights, and the activations."""
+    state = 20 * c.width * (12 * c.width * c.depth + c.vocab_size)
+    return state + c.length * (32 * rows * c.width * c.depth + 32 * c.batch_size)
+
+
+def fitting_micro_batch(c: Config, memory: int) -> int:
+    """The preset's, halved until twice the activations, and a flow's noise, leave 2 GB spare."""
+    rows = c.micro_batch
+    noise = 4 * c.batch_size * c.length * c.channels * ("channels" in families.of(c).FLAGS)
+    while rows > 1 and least_memory(c, 2 * rows) + noise + 2**31 > memory:
+        rows //= 2
+    return rows
+
+
+def flops_per_token(c: Config) -> float:
+    """Forward and backward, in the blocks and the head. T5's pass is left out."""
+    blocks = 6 * c.width * c.depth * (12 * c.width + 2 * c.length)
+    if hasattr(family := families.of(c), "flops"):
+        return family.flops(c, blocks)
+    return blocks + 6 * c.width * c.vocab_size
+
+
+def share_of_peak(c: Config, tokens_per_second: float, name: str) -> float | None:
+    peak = next((value for key, value in PEAK_FLOPS.items() if key in name), None)
+    return peak and tokens_per_second * flops_per_token(c) / peak
+
+
+def usage(c: Config, tokens_per_second: float, device: torch.device) -> str:
+    """For one process, as words to follow its speed."""
+    if device.type != "cuda":
+        return ""
+    share = share_of_peak(c, tokens_per_second, torch.cuda.get_device_name(device))
+    memory = f", {torch.cuda.max_memory_allocated(device) / 2**30:.1f} GB"
+    return f", {share:.0%} of peak{memory}" if share else memory

@@ -1,14 +1,22 @@
-"""A sampler's settings, what is refused among them, and the model that they imply."""
+"""Any family's sampler: its settings, what is refused among them, its prompt, and one batch."""
 
 import dataclasses
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
+import torch
+from torch import Tensor
+
+import ace
+import families
 from nanodlm import loading, pretrained, runtime
 from nanodlm.cli import say
 from nanodlm.loading import Model
 
+Observer = Callable[[int, Callable[[], Tensor]], None]  # a step, and how to get its tokens
 ELF_B = "embedded-language-flows/ELF-B-owt-torch"
 
 
@@ -50,24 +58,21 @@ class Sampler:
     def total_steps(self, model: Model) -> int:
         if self.repair:
             return self.greedy_steps or 1
-        usual = getattr(model.net, "STEPS", 64) if model.config.flow else model.config.length
-        return self.steps or usual
+        return self.steps or model.family.steps(model)
 
 
-UNIFORM_ONLY = {"greedy_steps", "keep_bonus", "temperature", "top_p", "prompt", "repair", "damage"}
-FLOW_ONLY = {
-    *("ace_lambda", "ace_scale", "direction", "direction_samples", "guidance", "churn"),
-    *("noise_scale", "sources", "source_column", "cfg"),
-}
-CONDITIONAL_ONLY = {"sources", "source_column", "cfg"}
+class Sample(NamedTuple):
+    text: str
+    tokens: list[int]
+    pooled: Tensor | None = None  # a flow's mean feedback, (C,)
 
 
 def check_flags(flags: dict) -> None:
     """What can be refused before any model is loaded."""
     s = Sampler(**{f.name: flags[f.name] for f in dataclasses.fields(Sampler) if f.name in flags})
-    if flags.keys() & FLOW_ONLY and (uniform := flags.keys() & UNIFORM_ONLY - {"prompt"}):
-        a, b = min(flags.keys() & FLOW_ONLY), min(uniform)
-        raise ValueError(f"--{a} is for flows and --{b} for uniform-state models: drop one")
+    if all(families.foreign(families.named(name), flags) for name in families.FAMILIES.values()):
+        a, b = (families.foreign(families.named(name), flags)[0] for name in ("uniform", "elf"))
+        raise ValueError(f"--{a} is for flows and --{b} is not: drop one")
     if s.steps and s.greedy_steps > s.steps:
         raise ValueError(f"--greedy_steps={s.greedy_steps} is more than --steps: raise --steps")
     if s.top_p > 1 or s.damage >= 0.999:
@@ -79,44 +84,24 @@ def check_flags(flags: dict) -> None:
 
 
 def check(model: Model, s: Sampler, flags: Iterable[str] = ()) -> None:
-    c = model.config
-    unfit, family = FLOW_ONLY, "a uniform-state model"
-    if c.conditional:
-        unfit, family = UNIFORM_ONLY - {"prompt"}, "a flow"
-        if bool(s.prompt) == bool(s.sources) or "<gap" in s.prompt:
-            raise ValueError(
-                f"{model.name} is conditional: give --sources, or --prompt with no gap"
-            )
-        if s.ace_lambda and not s.direction:
-            raise ValueError(
-                "a conditional flow has no plain samples to find d in: give --direction"
-            )
-    elif c.elf:
-        unfit, family = (
-            UNIFORM_ONLY | CONDITIONAL_ONLY,
-            "a flow whose latents mix neighbouring tokens",
-        )
-    elif c.flow:
-        unfit = UNIFORM_ONLY - {"prompt"} | CONDITIONAL_ONLY | {"guidance", "churn"}
-        family = f"a flow of {c.loss}'s kind"
-    if foreign := set(flags) & unfit:
-        raise ValueError(f"--{min(foreign)} does not apply to {model.name}, {family}: drop it")
+    c, family = model.config, model.family
+    if foreign := families.foreign(family, flags):
+        raise ValueError(f"--{foreign[0]} does not apply to {model.name}, {family.ABOUT}: drop it")
+    if hasattr(family, "check"):
+        family.check(c, s)
     if s.greedy_steps > (steps := s.total_steps(model)):
         raise ValueError(f"--greedy_steps is more than the {steps} steps in all: raise --steps")
-    if c.scores and (s.temperature, s.top_p) != (1, 1):
-        raise ValueError("SEDD gives scores, not probabilities: drop --temperature and --top_p")
     size = min(s.batch_size, s.num_samples) * (c.length * c.width * 32 + steps * 8)
     runtime.require_memory(size, model.device, "a batch", "lower --batch_size or --steps")
 
 
 def default_checkpoint(flags: dict[str, Any]) -> str:
-    """The newest local run of the family that the flags imply, else that family's demo."""
-    flow = bool(flags.keys() & FLOW_ONLY)
-    either = not flow and not flags.keys() & UNIFORM_ONLY
+    """The newest local run whose family takes the flags, else a demo that does."""
     for folder, config, step in loading.local_runs():
-        if step > 0 and (either or config.flow == flow):
+        if step > 0 and not families.foreign(families.of(config), flags):
             say(f"no --ckpt: using the newest local run, {folder}")
             return str(folder)
+    flow = bool(families.foreign(families.named("uniform"), flags))
     if flow and runtime.pick_device(flags.get("device", "auto")).type == "cuda":
         count = flags.get("direction_samples", Sampler.direction_samples)
         say(
@@ -132,3 +117,64 @@ def default_checkpoint(flags: dict[str, Any]) -> str:
     demo = "demo-fables" if flow else "demo-tales-ctr"
     say(f"no --ckpt and no such run under out/: using the shipped {demo}")
     return demo
+
+
+def suited(model: Model, s: Any, flags: dict[str, Any]) -> Any:
+    """The settings, with the family's own defaults, and a sample for each source."""
+    usual = getattr(model.family, "SAMPLER", {})
+    usual = usual | {"num_samples": len(model.family.sources(s))} if s.sources else usual
+    return replace(s, **{name: value for name, value in usual.items() if name not in flags})
+
+
+def template(model: Model, s: Sampler) -> Tensor:
+    """The prompt's tokens, with -1 wherever the model is to write. (L,)."""
+    length, eos = model.config.length, model.tokenizer.eos
+    # A word's token holds the space before it, so a space before what the model writes is dropped.
+    tokens = [eos] if s.prompt or s.repair else []
+    parts = [s.repair] if s.repair else re.split(r" *<gap:(\d{1,6})>", s.prompt.rstrip(" "))
+    for index, part in enumerate(parts):
+        if not s.repair and "<gap" in part:
+            raise ValueError("a gap in --prompt needs its size in tokens: write it as <gap:5>")
+        tokens += [-1] * int(part) if index % 2 else model.tokenizer.encode([part])[0]
+    if len(tokens) >= length:
+        fit = f"{len(tokens) - 1} tokens and {model.name} has room for {length - 2}"
+        raise ValueError(f"the text given is {fit}: shorten it")
+    return torch.tensor(tokens + ([eos] if s.repair else [-1] * (length - len(tokens))))
+
+
+def states(model: Model, s: Sampler, indices: range, feedback: Any = None) -> Iterator[Any]:
+    """Those of the samples with these numbers. `feedback` is a flow's hook."""
+    return model.family.states(model, s, indices, feedback)
+
+
+def tokens_of(model: Model, s: Sampler, state: Any, latents: Any, *indices: range) -> Tensor:
+    return state if latents is None else model.family.decode(model, s, state, latents, *indices)
+
+
+def to_sample(model: Model, tokens: list[int], pooled: Tensor | None = None) -> Sample:
+    """Without its frame. Unless rows run across documents, a text stops at its first end."""
+    eos, framed = model.tokenizer.eos, model.family.FRAMED
+    inner = tokens[1:] if framed and tokens[0] == eos else tokens
+    if not model.config.pack:
+        inner = tokens = inner[: inner.index(eos)] if eos in inner else inner
+    elif framed:
+        inner = inner[:-1] if tokens[-1] == eos else inner
+    else:
+        inner = [token for token in tokens if token != eos]
+    return Sample(model.tokenizer.decode(inner), tokens, pooled)
+
+
+def batches(s: Sampler, start: int = 0) -> Iterator[range]:
+    for first in range(start, s.num_samples, s.batch_size):
+        yield range(first, min(first + s.batch_size, s.num_samples))
+
+
+def batch(model: Model, s: Sampler, indices: range, feedback: Any, seen: Observer) -> list[Sample]:
+    """A flow's states hold latents, and have no step 0."""
+    means, flow = list[Tensor](), hasattr(model.family, "decode")
+    for step, state in enumerate(states(model, s, indices, feedback), int(flow)):
+        means += [state.p.mean(1, keepdim=True)] if flow else []
+        x = (state.z if step == s.total_steps(model) else state.x_hat) if flow else None
+        seen(step, tokens := functools.partial(tokens_of, model, s, state, x, indices))
+    pools = list(ace.pool(means).cpu()) if len(means) > 1 else [None] * len(indices)
+    return [to_sample(model, *pair) for pair in zip(tokens().tolist(), pools)]

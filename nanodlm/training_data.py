@@ -1,4 +1,4 @@
-"""What a run makes from its corpus before the first step: tokens, rows, and a flow's encoder."""
+"""What a run makes from its corpus before the first step: tokens, and rows of them."""
 
 import contextlib
 from typing import Any
@@ -6,21 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import families
 from config import Config
-from nanodlm import (
-    checkpoint,
-    data,
-    latents,
-    loading,
-    pairs,
-    pretrained,
-    runtime,
-    t5_latents,
-    vocabulary,
-)
+from nanodlm import data, loading, pretrained, vocabulary
 from nanodlm.cli import say
 from nanodlm.corpus import Corpus
-from nanodlm.t5_latents import Encoder
 
 
 def tokenise(c: Config, start: dict[str, Any], corpus: Corpus) -> data.Tokens:
@@ -59,43 +49,20 @@ def check_t5_can_spell(corpus: Corpus, tokenizer: data.Tokenizer, tokens: data.T
             )
 
 
+def sequences(c: Config, tokens: data.Tokens, validation: bool) -> data.Sequences:
+    """The usual rows, for a family that has no layout of its own."""
+    stream, name = tokens.train, "the training split"
+    if validation:
+        stream = tokens.validation
+        name = "the validation split (the last 5%; --eval_size=0 does without)"
+    return data.Sequences(stream, c.length, tokens.eos, families.of(c).FRAMED, name, bool(c.pack))
+
+
 def training_rows(c: Config, tokens: data.Tokens) -> data.Sequences:
-    if c.conditional:
-        return pairs.Pairs(c, tokens, validation=False)
-    name = "the training split"
-    rows = data.Sequences(tokens.train, c.length, tokens.eos, not c.flow, name, c.pack)
-    small = len(rows) * c.length * c.channels <= t5_latents.CACHE_LIMIT
-    rows.recut = not (c.t5 and c.channels < 512 and small)  # cached latents fix the cuts
-    return rows
+    return getattr(families.of(c), "rows", sequences)(c, tokens, False)
 
 
 def validation_rows(c: Config, tokens: data.Tokens) -> tuple[Tensor, Tensor]:
     if not c.eval_size:
         return torch.zeros(0, c.length).long(), torch.zeros(0, c.length).bool()
-    if c.conditional:
-        return pairs.Pairs(c, tokens, validation=True).spread(c.eval_size)
-    name = "the validation split (the last 5%; --eval_size=0 does without)"
-    rows = data.Sequences(tokens.validation, c.length, tokens.eos, not c.flow, name, c.pack)
-    return rows.spread(c.eval_size)
-
-
-def encoder(c: Config, kept: dict[str, Any], tokens: data.Tokens, device: torch.device) -> Encoder:
-    """Makes the table or the projection in `kept`, if it is not there yet."""
-    if not c.t5:
-        if "table" not in kept:
-            text = torch.tensor(tokens.train[: 2**24].astype(int))
-            kept["table"] = latents.table(text, c.vocab_size, c.channels, runtime.seeded("table"))
-        table = kept["table"].float().to(device)
-        return lambda ids, mask: latents.encode(table, ids, mask if mask.ndim == 3 else None)
-    rows = training_rows(c, tokens)
-    if c.channels < 512 and "projection" not in kept:
-        ids, mask = rows.spread(1 + 2**15 // c.length)
-        mask = mask.bool()
-        found = t5_latents.in_passes(t5_latents.encoder(kept, device), ids, mask)[mask]
-        kept["projection"] = t5_latents.components(found, c.channels)
-    if rows.recut or c.conditional:
-        return t5_latents.encoder(kept, device)
-    ids, mask = map(torch.cat, zip(rows.spread(len(rows)), validation_rows(c, tokens)))
-    key = loading.tokenizer_for(c, kept.get("vocabulary")).name
-    key += checkpoint.digest(kept["projection"])
-    return t5_latents.cached(t5_latents.encoder(kept, device), ids, mask, key)
+    return getattr(families.of(c), "rows", sequences)(c, tokens, True).spread(c.eval_size)

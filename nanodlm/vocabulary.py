@@ -77,3 +77,18 @@ class FittedT5(Fitted):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return super().decode(tokens).removeprefix(" ")  # T5 puts a space before the first word
+
+
+class Tokenizer:
+    name, eos = "plaid", 0
+
+    def __init__(self, description: str) -> None:
+        import tokenizers
+
+        self.bpe = tokenizers.Tokenizer.from_str(description)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [row.ids for row in self.bpe.encode_batch(texts)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.bpe.decode(list(tokens))

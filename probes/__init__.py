@@ -20,7 +20,7 @@ class Panel(NamedTuple):
 
 class Probe(NamedTuple):
     run: Callable[..., Iterator[Row]]
-    family: str  # "uniform", "flow", or "" if it needs no model
+    family: str  # the KIND of family or the function that it needs; or "" for no model
     source: str  # what it reproduces
     panels: tuple[Panel, ...]
 

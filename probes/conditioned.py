@@ -9,7 +9,7 @@ from probes import Panel, Row, probe
 from probes.context import ProbeContext
 
 
-@probe("flow", "ACE Table 13, lower block", *(Panel("run", y) for y in ("rouge1", "bleu")))
+@probe("pairs", "ACE Table 13, lower block", *(Panel("run", y) for y in ("rouge1", "bleu")))
 def task(lab: ProbeContext) -> Iterator[Row]:
     """How near does a conditional flow come to the references, and how near without its source?
 

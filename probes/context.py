@@ -23,22 +23,22 @@ from config import Device, Precision
 from flow_sc import Feedback
 from nanodlm import (
     data,
+    directions,
     fables,
     files,
-    fingerprint,
-    held_out,
     jsonl,
+    legacy,
     loading,
     pretrained,
-    prompts,
-    renamed,
     runtime,
+    sampler,
     scoring,
     show,
 )
 from nanodlm.cli import say
 from nanodlm.corpus import Corpus, several, split_names
 from nanodlm.loading import Model
+from probes import held_out
 from sample import Sample, Sampler
 
 EXTRA_METRICS = ("nonwords", "bleu", "cola", "mauve")
@@ -71,7 +71,7 @@ class Settings(Sampler):
     POSITIVE = (*Sampler.POSITIVE, "eval_size", "n")
 
 
-@renamed.method(surprises="text_nll")
+@legacy.method(surprises="text_nll")
 class ProbeContext:
     """Each probe takes one, as `lab`."""
 
@@ -114,7 +114,7 @@ class ProbeContext:
     def samples(self, model: Model, rule: Rule | None = None, **changes: Any) -> list[Sample]:
         """Under the flags' sampler with these changes. Each is kept on disk as it finishes."""
         s = replace(self.s, **changes)
-        if model.config.flow and s.ace_lambda and not rule:
+        if s.ace_lambda and not rule:
             return self.steered(model, self.direction(model), **changes)
         s = replace(s, steps=s.total_steps(model))
         free = (
@@ -129,7 +129,7 @@ class ProbeContext:
         key = [getattr(s, f.name) for f in fields(Sampler) if not f.name.startswith(free)]
         c, where = model.config, (model.precision, model.device.type)
         key += [model.digest, c.loss, c.length, c.time_mean, c.noise_scale, where]
-        key += [s.cfg, prompts.sources(s)] if c.conditional else []
+        key += [s.cfg, model.family.sources(s)] if c.conditional else []
         key += [v.tolist() if isinstance(v, Tensor) else v for v in (rule[0] if rule else ())]
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
         path = files.cache_folder() / f"samples-{name}.jsonl"
@@ -162,16 +162,16 @@ class ProbeContext:
     def steered(self, model: Model, d: Tensor, **changes: Any) -> list[Sample]:
         s, d = replace(replace(self.s, ace_lambda=self.ace_lambda), **changes), d.to(model.device)
         dose, size = sample.dose(model, s), (model.config.length, s.total_steps(model))
-        variant = fingerprint.departure(sample.steering(model, s, d), dose * d, *size)
+        variant = directions.departure(sample.steering(model, s, d), dose * d, *size)
         rule = ("ACE", dose, d, *variant), lambda _: sample.steering(model, s, d)
         return self.samples(model, rule, **changes)
 
     def unsteered(self, model: Model) -> tuple[Tensor, Tensor]:
         """The pooled feedback and the ranking from which d is estimated."""
         found = self.draw(
-            model, sample.estimation_settings(self.s.direction_samples, self.s.batch_size)
+            model, directions.estimation_settings(self.s.direction_samples, self.s.batch_size)
         )
-        return sample.pooled(found), sample.ranking(found)
+        return directions.pooled(found), directions.ranking(found)
 
     def embeddings(self, model: Model) -> Tensor:
         """Each token's latent, (K, C). For T5, that of the token standing alone."""
@@ -182,7 +182,9 @@ class ProbeContext:
     def sources(self, model: Model) -> list[Corpus]:
         """--data; else the ACE paper's human reference at its size; else the training data."""
         c, s = model.config, self.s
-        if s.data or (c.flow and c.preset == "paper" and c.data == "openwebtext"):
+        if s.data or (
+            model.family.KIND == "flow" and c.preset == "paper" and c.data == "openwebtext"
+        ):
             return several(s.data or "xsum", s.text_column)
         return several(c.data, c.text_column)
 
@@ -227,7 +229,7 @@ class ProbeContext:
         if ("real", model.name) not in self.kept:
             each = [self.real_rows(model, *pair) for pair in self.corpora(model)]
             rows = [row for turn in zip_longest(*each) for row in turn if row]
-            self.kept["real", model.name] = [sample.to_sample(model, row) for row in rows]
+            self.kept["real", model.name] = [sampler.to_sample(model, row) for row in rows]
         return self.kept["real", model.name][: count or self.s.num_samples]
 
     def real_rows(self, model: Model, corpus: Corpus, tokens: data.Tokens) -> list[list[int]]:
@@ -237,7 +239,9 @@ class ProbeContext:
             raise ValueError(f"{corpus.source} is shorter than one sample: give more in --data")
         enough = len(tokens.validation) >= REAL_ROWS * c.length
         stream = tokens.validation if enough else tokens.stream
-        rows = data.Sequences(stream, c.length, eos, not c.elf, corpus.source, c.pack)
+        rows = data.Sequences(
+            stream, c.length, eos, model.family.FRAMED, corpus.source, bool(c.pack)
+        )
         if corpus.source == "xsum":  # the paper reads each article from its start
             rows.ends = data.document_ends(stream, eos)
             rows.starts = np.concatenate([[0], rows.ends[:-1]])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nanodlm import data, loading, pretrained, runtime, t5_latents
+from nanodlm import data, latents, loading, pretrained, runtime
 from nanodlm.corpus import several
 from probes import Panel, Row, probe
 from probes.context import ProbeContext, short_name
@@ -28,10 +28,10 @@ def encoder(lab: ProbeContext) -> Iterator[Row]:
     The control takes its spans from another passage. --data is by default andersen,fables.
     """
     model, tokenizer = lab.models[0], pretrained.T5Tokenizer()
-    encode, first = t5_latents.encoder({}, lab.device), None
+    encode, first = latents.encoder({}, lab.device), None
 
     def mean_latent(ids: Tensor) -> Tensor:
-        return t5_latents.in_passes(encode, ids, ids >= 0).float().mean((0, 1))
+        return latents.in_passes(encode, ids, ids >= 0).float().mean((0, 1))
 
     for corpus in several(lab.s.data or "andersen,fables", lab.s.text_column):
         stream = loading.tokens_of(corpus, tokenizer, lab.s.max_docs or 0).stream

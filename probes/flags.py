@@ -6,6 +6,7 @@ from nanodlm.cli import say
 
 MODEL = "ckpt device precision compile batch_size seed"
 DATA = "data text_column max_docs"
+SHARED = f"{MODEL} {DATA}"
 UNIFORM = f"{MODEL} num_samples temperature top_p prompt repair damage keep_bonus"
 FLOW = f"{MODEL} num_samples steps guidance churn noise_scale"
 DIRECTION = "direction direction_samples"
@@ -13,8 +14,8 @@ ACE = f"ace_lambda ace_scale {DIRECTION}"
 SCORES = f"{DATA} scorer n bar"
 QUALITY = "words metrics cola_model"
 READS = {
-    "corruption": f"{MODEL} {DATA} eval_size sweep keep_bonus",
-    "nelbo": f"{MODEL} {DATA} eval_size",
+    "corruption": f"{SHARED} eval_size sweep keep_bonus",
+    "nelbo": f"{SHARED} eval_size",
     "transitions": "sweep",
     "markov": "sweep seed",
     "encoder": f"ckpt device precision compile seed {DATA} {DIRECTION}",
@@ -37,18 +38,13 @@ READS = {
     "score": f"{SCORES} {QUALITY} texts device precision",
     "curves": "ckpt",
 }
-# Scripts written for the first release give these to every probe, so they get a note, not an error.
-SHARED = f"{DATA} ckpt device precision compile num_samples steps eval_size scorer bar"
-SHARED += " keep_bonus direction_samples sweep"
 
 
 def check(name: str, flags: dict[str, Any]) -> None:
     unread = flags.keys() - {"out_dir", *READS[name].split()} if name in READS else set()
-    if refused := unread - set(SHARED.split()):
-        raise ValueError(f"--{min(refused)} has no effect on {name}: drop it")
-    if "cola_model" in flags and not {"cola", "all"} & set(flags.get("metrics", "").split(",")):
-        raise ValueError("--cola_model has no effect without --metrics=cola: add that")
-    if name == "score" and "max_docs" in flags and not flags.get("data"):
-        raise ValueError("--max_docs limits the real text: add --data, or drop it")
+    if not {"cola", "all"} & set(flags.get("metrics", "").split(",")):
+        unread |= flags.keys() & {"cola_model"}
+    if name == "score" and not flags.get("data"):  # it limits the real text
+        unread |= flags.keys() & {"max_docs"}
     if unread:
         say(f"note: {name} does not use --{', --'.join(sorted(unread))}")

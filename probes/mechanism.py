@@ -13,7 +13,7 @@ import flow_sc
 import metrics
 import sample
 from flow_sc import State
-from nanodlm import runtime
+from nanodlm import directions, runtime, sampler
 from nanodlm.loading import Model
 from probes import REAL, Panel, Row, estimators, probe
 from probes.context import ProbeContext
@@ -24,18 +24,18 @@ def trajectories(
 ) -> Iterator[Iterator[State]]:
     """Each batch's run."""
     s = replace(lab.s, ace_lambda=ace_lambda)
-    for indices in lab.progress(list(sample.batches(s)), "trajectories"):
-        yield sample.flow_states(model, s, indices, sample.steering(model, s))
+    for indices in lab.progress(list(sampler.batches(s)), "trajectories"):
+        yield sampler.states(model, s, indices, sample.steering(model, s))
 
 
 def decoded(model: Model, x_hat: Tensor, w: float) -> list[str]:
     tokens = flow_sc.decode(model, model.head, x_hat, w).tolist()
-    return [sample.to_sample(model, row).text for row in tokens]
+    return [sampler.to_sample(model, row).text for row in tokens]
 
 
 def texts_at(lab: ProbeContext, model: Model, state: State) -> list[str]:
-    tokens = sample.flow_tokens(model, lab.s, state, state.x_hat).tolist()
-    return [sample.to_sample(model, row).text for row in tokens]
+    tokens = sampler.tokens_of(model, lab.s, state, state.x_hat).tolist()
+    return [sampler.to_sample(model, row).text for row in tokens]
 
 
 @probe("flow", "ACE Figure 1", Panel("along_d", "across_d", ("ckpt", "run"), colour="rep_mean"))
@@ -48,14 +48,11 @@ def basin(lab: ProbeContext) -> Iterator[Row]:
     for model in lab.models:
         d, paths, ends = lab.direction(model).cpu(), {}, list[tuple[Tensor, float]]()
         for name, ace_lambda in ("plain", 0), ("ACE", lab.ace_lambda):
-            batches = []
-            for run in trajectories(lab, model, ace_lambda):
-                means = []
-                for state in run:
-                    means.append(state.x_hat.mean(1).cpu())
-                batches.append(torch.stack(means))
-                ends += zip(means[-1], map(metrics.seq_rep, texts_at(lab, model, state)))
-            paths[name] = torch.cat(batches, 1).mean(1)
+            last = lab.s.total_steps(model)
+            states, pooled = capture(lab, model, [last], ace_lambda)
+            texts = [text for state in states[last] for text in texts_at(lab, model, state)]
+            ends += zip(pooled[-1], map(metrics.seq_rep, texts))
+            paths[name] = pooled.mean(1)
         points = torch.stack([point for point, _ in ends])
         across = estimators.components(points - (points @ d)[:, None] * d)[0][0]
         marks: list[tuple[Tensor, Row]] = [(point, {"rep_mean": rep}) for point, rep in ends]
@@ -97,13 +94,13 @@ def drift(lab: ProbeContext) -> Iterator[Row]:
 
 
 def capture(
-    lab: ProbeContext, model: Model, steps: list[int]
+    lab: ProbeContext, model: Model, steps: list[int], ace_lambda: float = 0
 ) -> tuple[dict[int, list[State]], Tensor]:
     """Each batch's state after these steps, and the pooled estimates (steps, N, C) throughout."""
-    if lab.s.total_steps(model) < 4:
+    if lab.s.total_steps(model) in {1, 2, 3} - set(steps):
         raise ValueError("so short a run has no early and late part: use --steps of 4 or more")
     states, pooled = {step: list[State]() for step in steps}, []
-    for run in trajectories(lab, model):
+    for run in trajectories(lab, model, ace_lambda):
         means = []
         for step, state in enumerate(run, 1):
             means.append(state.x_hat.mean(1).cpu())
@@ -115,10 +112,7 @@ def capture(
 
 def respond(model: Model, state: State, p: Tensor, w: float) -> Tensor:
     """The next estimate, if p were fed back. No noise is drawn, and bf16 would drown a 1% nudge."""
-    exact = replace(model, precision="float32", forward=None)
-    if not model.config.elf:
-        return exact(state.z, p, state.t)[0]
-    return exact(state.z, p, state.t, torch.full_like(state.t, w), torch.zeros_like(state.t))[0]
+    return model.family.respond(replace(model, precision="float32", forward=None), state, p, w)
 
 
 def loop_jacobian(model: Model, states: list[State], w: float) -> Callable[[Tensor], Tensor]:
@@ -204,7 +198,7 @@ def anatomy(lab: ProbeContext) -> Iterator[Row]:
             found[f"{n} samples"] = ace.direction(pooled[:n], ranks[:n])
 
         _, fresh = capture(lab, model, [])
-        fresh_ranks, half = sample.ranking(lab.samples(model, ace_lambda=0.0)), len(fresh) // 2
+        fresh_ranks, half = directions.ranking(lab.samples(model, ace_lambda=0.0)), len(fresh) // 2
         windows = {"all": fresh[:-1], "first half": fresh[:half], "second half": fresh[half:]}
         for name, window in windows.items():
             found[f"new seeds, {name}"] = ace.direction(window.mean(0), fresh_ranks)
@@ -215,7 +209,7 @@ def anatomy(lab: ProbeContext) -> Iterator[Row]:
             {"noise_scale": 0.75 * model.config.noise_scale},
         ]
         mixed = [item for knob in knobs for item in lab.samples(model, ace_lambda=0.0, **knob)]
-        found["six samplers"] = ace.direction(sample.pooled(mixed), sample.ranking(mixed))
+        found["six samplers"] = ace.direction(directions.pooled(mixed), directions.ranking(mixed))
         for name, v in (found | estimators.placebos(pooled, ranks, generator)).items():
             yield {"ckpt": model.name, "estimate": name, "cos_to_d": cosine(v, d)}
 
@@ -223,7 +217,7 @@ def anatomy(lab: ProbeContext) -> Iterator[Row]:
         for k in 1, 5, 10:
             shares = {"variance": variance[:k].sum(), "energy_of_d": (rows[:k] @ d).square().sum()}
             yield {"ckpt": model.name, "components": k} | {n: float(v) for n, v in shares.items()}
-        lenses = {"head": model.net.head.weight.cpu()} if model.config.elf else {}
+        lenses = {"head": model.net.head.weight.cpu()} if "guidance" in model.family.FLAGS else {}
         lenses["latents"] = lab.embeddings(model).cpu()
         for lens, matrix in lenses.items():
             order = [model.tokenizer.decode([i]) for i in (matrix @ d).argsort().tolist()]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import metrics
 import usdm
-from nanodlm import loading, runtime, scoring
+from families import uniform
+from nanodlm import runtime, scoring
 from nanodlm.loading import Model
 from probes import Panel, Row, probe
 from probes.context import ProbeContext
@@ -28,7 +29,7 @@ def damage(x: Tensor, rate: float, K: int, generator: torch.Generator) -> Tensor
 def guess(model: Model, z: Tensor, rate: float, bonus: float) -> Tensor:
     z, c = z.to(model.device), model.config
     features = model(z, torch.full((len(z),), -math.log(1 - rate), device=z.device))
-    return usdm.predict(model.head, features, z, c.vocab_size, c.scores, bonus).cpu()
+    return usdm.predict(model.head, features, z, c.vocab_size, uniform.scores(c), bonus).cpu()
 
 
 def accuracies(x: Tensor, z: Tensor, guessed: Tensor) -> Row:
@@ -70,11 +71,11 @@ def corruption(lab: ProbeContext) -> Iterator[Row]:
 def token_losses(model: Model, x: Tensor, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its index in GROUPS. Both (B, L)."""
     c, x, z = model.config, x.to(model.device), z.to(model.device)
-    alpha, dalpha = (v.float().to(z.device) for v in loading.schedule_for(c)(t))
+    alpha, dalpha = (v.float().to(z.device) for v in uniform.schedule_for(c)(t))
     features = model(z, -alpha.log())
     rows = zip(features, x, z, alpha, dalpha)
-    losses = [loading.nelbo_for(c)(model.head(row), *rest) for row, *rest in rows]
-    right = usdm.predict(model.head, features, z, c.vocab_size, c.scores) == x
+    losses = [uniform.nelbo_for(c)(model.head(row), *rest) for row, *rest in rows]
+    right = usdm.predict(model.head, features, z, c.vocab_size, uniform.scores(c)) == x
     return torch.stack(losses).cpu(), (2 * (z == x).long() + right.long()).cpu()
 
 
@@ -91,7 +92,7 @@ def nelbo(lab: ProbeContext) -> Iterator[Row]:
             times = torch.stack([usdm.stratified_times(10, generator) for _ in x], 1).double()
             means = torch.zeros(len(x))
             for t in lab.progress(times, model.name):  # every sequence meets each tenth of time
-                alpha, _ = loading.schedule_for(model.config)(t)
+                alpha, _ = uniform.schedule_for(model.config)(t)
                 z = usdm.corrupt(x, alpha[:, None], model.config.vocab_size, generator)
                 batches = zip(*(v.split(lab.s.batch_size) for v in (x, z, t)))
                 loss, group = map(torch.cat, zip(*(token_losses(model, *b) for b in batches)))

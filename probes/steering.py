@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 import ace
+import families
 import flow_sc
 import metrics
-import sample
 from flow_sc import Feedback
 from nanodlm import runtime
+from nanodlm.directions import pooled as pooled_of
+from nanodlm.directions import ranking
 from nanodlm.loading import Model
 from probes import REAL, Panel, Row, estimators, feedback, mechanism, probe
 from probes.context import REAL_ROWS, ProbeContext
@@ -218,7 +220,7 @@ def clean(lab: ProbeContext) -> Iterator[Row]:
         "early-restart": (0.5, 0.3),
     }
     for model, name in product(lab.models, doses):
-        if name in ("dist", "early-restart") and not model.config.elf:
+        if name in ("dist", "early-restart") and "guidance" not in model.family.FLAGS:
             continue  # these need ELF's decoder
         for value in doses[name]:
             draw, method = variant(lab, model, name, value), f"{name} {value:g}"
@@ -243,11 +245,11 @@ def transfer(lab: ProbeContext) -> Iterator[Row]:
         if model.config.channels != len(shared):
             raise ValueError(f"{model.name} and {first.name} have different latents: probe each")
         for knob in knobs if model is first else [{}]:
-            if knob.keys() & {"guidance", "churn"} and not model.config.elf:
+            if families.foreign(model.family, knob):
                 continue
             # The setting's own d comes from seeds that are neither scored nor behind the shared d.
             held = lab.samples(model, ace_lambda=0.0, **knob | {"seed": -2 - knob.get("seed", 0)})
-            own = ace.direction(sample.pooled(held), sample.ranking(held))
+            own = ace.direction(pooled_of(held), ranking(held))
             runs = {"none": lab.samples(model, ace_lambda=0.0, **knob)}
             runs["shared"], runs["own"] = (lab.steered(model, v, **knob) for v in (shared, own))
             setting = ", ".join(f"{key} {value:g}" for key, value in knob.items()) or "default"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import metrics
-import sample
 import usdm
-from nanodlm import loading
+from families import uniform
+from nanodlm import sampler
 from nanodlm.loading import Model
 from probes import REAL, Panel, Row, probe
 from probes.context import ProbeContext
@@ -19,7 +19,7 @@ def tail_states(lab: ProbeContext, model: Model, steps: int, bonus: float) -> Te
     c, runs = model.config, []
     found = lab.samples(model, greedy_steps=0, keep_bonus=0.0)
     start = torch.tensor([item.tokens for item in found], device=model.device)
-    settings = c.vocab_size, steps, loading.schedule_for(c), c.scores, None, bonus
+    settings = c.vocab_size, steps, uniform.schedule_for(c), uniform.scores(c), None, bonus
     for z in lab.progress(start.split(lab.s.batch_size), "greedy steps"):
         runs.append(torch.stack([z, *usdm.greedy_tail(model, model.head, z, *settings)]).cpu())
     return torch.cat(runs, 1)
@@ -96,6 +96,6 @@ def mauve(lab: ProbeContext) -> Iterator[Row]:
         real = [item.text for item in lab.real(model)]
         states = tail_states(lab, model, max(counts), bonus)
         for g in counts:
-            found = [sample.to_sample(model, tokens) for tokens in states[g].tolist()]
+            found = [sampler.to_sample(model, tokens) for tokens in states[g].tolist()]
             row = {"ckpt": name, "greedy_steps": g}
             yield row | lab.mauve([item.text for item in found], real) | lab.score(model, found)

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ SMALL = "--preset=tiny --device=cpu --width=16 --heads=2 --depth=1 --length=16 -
 SMALL += " --batch_size=5 --eval_size=4 --warmup_steps=2"
 SMALL_FLOW = "--loss=flow --channels=8 --bottleneck=8"
 torch.set_num_threads(1)  # tensors this small only lose by more
+os.environ["OMP_NUM_THREADS"] = "1"  # and so in child processes
 
 
 def pytest_collection_modifyitems(items):

@@ -11,8 +11,8 @@ from conftest import ROOT, fit, rows_of, saved
 import config
 import probe
 import sample
-from nanodlm import checkpoint, corpus, data, figures, loading, pretrained, scoring
-from probes import PROBES, flags
+from nanodlm import checkpoint, corpus, data, loading, pretrained, scoring
+from probes import figures
 from probes.context import ProbeContext, Settings
 
 LINES = (ROOT / "assets" / "andersen.jsonl").read_text(encoding="utf-8").splitlines()
@@ -132,15 +132,20 @@ def test_a_fine_tune_remembers_what_its_source_was_trained_on():
     assert held_out_text("run", data="stories.jsonl") == held_out_text("source")
 
 
-@pytest.mark.parametrize("name", sorted(PROBES))
-def test_a_flag_that_a_probe_does_not_read_is_refused_or_named(name, capsys):
-    for flag in Settings.__dataclass_fields__.keys() - {"out_dir", *flags.READS[name].split()}:
-        try:
-            flags.check(name, {flag: "1"})
-        except ValueError as error:
-            assert f"--{flag}" in str(error)
-        else:
-            assert f"does not use --{flag}" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("line", "idle"),
+    [
+        ("score --texts=a.jsonl --scorer=none", "--batch_size=4"),
+        ("transitions", "--seed=1"),
+        ("window --ckpt=FLOW --sweep=0 --steps=2 --num_samples=2 --scorer=none", "--ace_lambda=2"),
+    ],
+)
+def test_a_flag_that_a_probe_does_not_read_is_named_and_changes_nothing(runs, line, idle, capsys):
+    write("a.jsonl", [{"text": STORIES[0]}])
+    plain = probed(line := line.replace("FLOW", runs["flow"]))
+    assert "does not use" not in capsys.readouterr().err
+    assert probed(f"{line} {idle}") == plain
+    assert f"does not use {idle.partition('=')[0]}\n" in capsys.readouterr().err
 
 
 def test_score_names_every_file_that_it_skips(capsys):

@@ -110,6 +110,7 @@ def offline():
         } | hub
 
 
+@pytest.mark.slow
 def test_the_real_commands_need_no_network_and_no_compiler(offline):
     trained = command("train.py", *small("--ctr_lambda=0.02 --max_steps=5"), env=offline)
     assert trained.returncode == 0 and trained.stderr.startswith("preset tiny (--preset=paper")
@@ -132,6 +133,7 @@ def test_the_real_commands_need_no_network_and_no_compiler(offline):
         ("probe.py score --texts=andersen --scorer=openai-community/gpt2", "openai-community/gpt2"),
     ],
 )
+@pytest.mark.slow
 def test_a_download_that_cannot_happen_is_named(offline, line, wanted):
     pytest.importorskip("transformers")
     result = command(*line.split(), env=offline)

@@ -12,7 +12,7 @@ import torch
 from conftest import ROOT, fit, rows_of
 
 import probe
-from nanodlm import corpus, data, draft, loading
+from nanodlm import corpus, data, loading
 from nanodlm.corpus import Corpus
 
 BPE = data.BPE(2048)
@@ -210,7 +210,7 @@ def test_an_interrupted_stream_is_not_read_again(hub, monkeypatch, max_docs):
         texts = [f"Document {shard}, {i}." * (i != 3) for i in range(20)]
         write(f"hub/some/body/train-0000{shard}.parquet", texts)
     monkeypatch.setattr(data, "GROUP", 200)
-    monkeypatch.setattr(draft, "NOTE_EVERY", 0)
+    monkeypatch.setattr(data, "NOTE_EVERY", 0)
     whole = tokens("some/body", max_docs=max_docs).stream.tolist()
     shutil.rmtree("out")
     read, cell = [], corpus.cell

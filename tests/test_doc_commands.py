@@ -22,7 +22,7 @@ import export
 import probe
 import sample
 import train
-from nanodlm import loading
+from nanodlm import directions, loading
 from probes import encoder, steering
 from probes.context import ProbeContext
 from probes.flags import READS
@@ -91,7 +91,7 @@ def shrunk(script, given):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_every_command_runs(page, runs, monkeypatch):
     for extra in "transformers", "matplotlib", "mauve", "sacrebleu", "wordfreq", "rouge_score":
         pytest.importorskip(extra)
@@ -110,7 +110,9 @@ def test_every_command_runs(page, runs, monkeypatch):
     monkeypatch.setattr(loading, "locate", lambda name: locate(stand_ins.get(name, name)))
     release("plaid", 257)
     monkeypatch.setattr(ProbeContext, "scorer", Lengths())
-    monkeypatch.setattr(sample, "estimation_settings", lambda n, size: sample.Sampler(24, steps=4))
+    monkeypatch.setattr(
+        directions, "estimation_settings", lambda n, size: sample.Sampler(24, steps=4)
+    )
     monkeypatch.setattr(steering, "REJECTION_LIMIT", 1)
     monkeypatch.setattr(encoder, "PASSAGES", 2)
     monkeypatch.setattr(probe.figures, "save", lambda *_: None)  # test_probes.py draws each

@@ -3,6 +3,7 @@ import re
 
 import pytest
 from conftest import ROOT, rows_of
+from paper_tables import COLUMNS, numbered
 
 import ace
 import bench
@@ -26,7 +27,7 @@ def python_of(page):
 
 @pytest.mark.parametrize("name", ["ctr_reg.md", "ace.md", "forking.md"])
 def test_the_examples_run(name, monkeypatch):
-    monkeypatch.setattr(train, "LOSSES", dict(train.LOSSES))
+    monkeypatch.setitem(train.LOSSES, "weighted", None)  # so that it is taken out again
     monkeypatch.setattr(ace, "steer", ace.steer)
     code = python_of(ROOT / "docs" / name)
     assert "assert" in code
@@ -66,16 +67,13 @@ def test_links_and_flags_exist(path):
     assert not unknown_flags(text)
 
 
-@pytest.mark.parametrize(
-    ("paper", "tables", "figures"), [("CTR-Reg", 21, 8), ("ACE", 17, 6)], ids=["ctr_reg", "ace"]
-)
-def test_every_table_and_figure_has_a_probe_and_a_command(paper, tables, figures):
+@pytest.mark.parametrize(("paper", "tables", "figures"), [("CTR-Reg", 21, 8), ("ACE", 17, 6)])
+def test_every_table_and_figure_has_a_column_a_probe_and_a_command(paper, tables, figures):
+    """test_probes.py then finds that column in the probe's rows."""
     script = (ROOT / "runs" / f"{paper.lower().replace('-', '_')}_tables.sh").read_text()
-    covered = set()
-    for name, listed in probe.PROBES.items():
-        if listed.source.startswith(paper) and re.search(rf"probe(\.py)? {name}\b", script):
-            for kind, numbers in re.findall(r"(Table|Figure)s? ([\d, -]+)", listed.source):
-                for low, high in re.findall(r"(\d+)(?:-(\d+))?", numbers):
-                    covered |= {(kind, n) for n in range(int(low), int(high or low) + 1)}
-    wanted = {"Table": tables, "Figure": figures}
-    assert covered == {(kind, n + 1) for kind, count in wanted.items() for n in range(count)}
+    called = [
+        probe.PROBES[name] for name in re.findall(r"^ *(?:python )?probe\S* (\w+)", script, re.M)
+    ]
+    wanted = numbered(f"Tables 1-{tables}; Figures 1-{figures}")
+    assert numbered("; ".join(listed.source for listed in called)) == wanted
+    assert numbered("; ".join(COLUMNS[paper].values())) == wanted

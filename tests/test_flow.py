@@ -9,8 +9,9 @@ from torch.testing import assert_close
 import ace
 import flow_sc
 from model import ELF
-from nanodlm import baselines, optim
+from nanodlm import optim
 from nanodlm.chunked_head import HeadLoss
+from probes import baselines
 
 
 def test_the_loss_matches_the_authors():

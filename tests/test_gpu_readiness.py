@@ -20,7 +20,7 @@ import config
 import sample
 import train
 import usdm
-from nanodlm import card, data, draft, latents, loading, optim, pretrained, runtime
+from nanodlm import data, latents, loading, optim, pretrained, run_setup, runtime, sampler
 
 META = torch.device("meta")
 
@@ -96,10 +96,7 @@ def test_a_sampling_step_reads_nothing_back_and_its_calls_hardly_grow_with_the_b
     for size in 1, 16:
         s = sample.Sampler(steps=64 if loss == "flow" else 512)
         with Watch() as watch:
-            if loss == "flow":
-                states = sample.flow_states(model, s, range(size), hook)
-            else:
-                states = sample.uniform_states(model, s, range(size))
+            states = sampler.states(model, s, range(size), hook)
             deque(zip(range(20), states))
             before = watch.calls
             deque(zip(range(16), states))
@@ -134,7 +131,7 @@ def test_a_compiled_sampler_has_one_graph_and_the_same_samples(runs, loss, flags
 @pytest.mark.parametrize("flags", [{}, {"loss": "flow"}, {"loss": "flow", "size": "M"}])
 def test_the_default_micro_batch_shrinks_with_the_card(flags):
     c = config.resolve({"preset": "paper"} | flags)
-    small, large = (card.fitting_micro_batch(c, size * 2**30) for size in (8, 80))
+    small, large = (run_setup.fitting_micro_batch(c, size * 2**30) for size in (8, 80))
     assert small < large == c.micro_batch
 
 
@@ -142,14 +139,14 @@ def test_the_share_of_peak_is_six_operations_a_weight_and_attention():
     c = config.resolve({"preset": "paper"})
     weights = 12 * 12 * 768**2 + 768 * 50_257
     expected = 500_000 * (6 * weights + 12 * 12 * 768 * 512) / 989e12
-    assert card.share_of_peak(c, 500_000, "NVIDIA H100 80GB HBM3") == pytest.approx(expected)
-    assert card.share_of_peak(c, 500_000, "an unknown card") is None
+    assert run_setup.share_of_peak(c, 500_000, "NVIDIA H100 80GB HBM3") == pytest.approx(expected)
+    assert run_setup.share_of_peak(c, 500_000, "an unknown card") is None
 
 
 def test_an_interrupted_preparation_goes_on_where_it_stopped(monkeypatch):
     monkeypatch.setattr(data, "GROUP", 200)
     monkeypatch.setattr(data, "PIECE", 60)
-    monkeypatch.setattr(draft, "NOTE_EVERY", 0)
+    monkeypatch.setattr(data, "NOTE_EVERY", 0)
     texts = [[f"Document {i}. " * (1 + i % 9)] for i in range(40)]
     bpe, seen = data.BPE(300), []
     whole = data.prepare(texts, "whole", bpe, held_out_docs=20)
@@ -168,6 +165,7 @@ def test_an_interrupted_preparation_goes_on_where_it_stopped(monkeypatch):
     assert {path.suffix for path in Path("out/cache").iterdir()} <= {".bin", ".json", ".lock"}
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_through_on_a_cpu():
     env = os.environ | {"PYTHON": sys.executable}
     subprocess.run(["bash", ROOT / "runs/gpu_check.sh", "tiny"], env=env, check=True)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ROOT, fit, rows_of
 
 import ace
@@ -14,18 +15,20 @@ import config
 import nanodlm
 import sample
 import train
-from nanodlm import loading
+from nanodlm import legacy, loading, progress
 from probes.context import ProbeContext, Settings
 
 CONCEPTS = ["model", "usdm", "ctr_reg", "curriculum", "flow_sc", "ace", "metrics"]
 OLD_PATH = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'compat'}"}
+SCRIPTS = {"train", "sample", "probe", "bench", "export"}
 
 
 def imported_by(path):
     nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    return {name.partition(".")[0] for name in names}
+    for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
+        names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return {part for name in names for part in name.split(".")[: 1 + name.startswith("nanodlm")]}
 
 
 @pytest.mark.parametrize("name", CONCEPTS)
@@ -35,9 +38,32 @@ def test_a_concept_imports_nothing_of_ours(name):
 
 
 def test_nothing_of_ours_uses_an_old_module_name():
-    old = {"zoo", "generate", "objective", *(path.stem for path in ROOT.glob("compat/*.py"))}
-    for path in *ROOT.glob("*.py"), *ROOT.glob("nanodlm/*.py"), *ROOT.glob("probes/*.py"):
-        assert not imported_by(path) & old, path
+    old = {"shims", *" ".join(legacy.MODULES.values()).split()}
+    for folder in ".", "families", "nanodlm", "probes":
+        for path in (ROOT / folder).glob("*.py"):
+            assert not imported_by(path) & old, path
+
+
+def test_support_never_imports_a_script():
+    for path in *ROOT.glob("nanodlm/*.py"), *ROOT.glob("families/*.py"):
+        if path.name != "library.py":  # which stands above them
+            assert not imported_by(path) & {*SCRIPTS, "library", "probes"}, path
+
+
+def test_a_users_own_folder_wins_over_an_old_name():
+    Path("data").mkdir()  # as in nanoGPT, with no __init__.py
+    Path("data/prepare.py").write_text("MINE = True")
+    code = "import data.prepare, show; assert data.prepare.MINE and show.printable"
+    subprocess.run([sys.executable, "-c", code], env=OLD_PATH, check=True)
+
+
+def test_the_loop_of_an_earlier_release_still_runs():
+    c, saves = config.Config(out_dir=".", max_steps=5, save_every=2, eval_every=4), []
+    log = progress.Progress(c, saves.append, lambda: {"sample": "text"})
+    for step in log.steps(0):
+        log.record(torch.tensor(float(step)), torch.ones(()))
+    assert saves == [0, 2, 4, 5]
+    assert [row["loss"] for row in rows_of("log.jsonl") if "sample" in row] == [3, 4]
 
 
 def test_every_released_name_and_argument_is_there():

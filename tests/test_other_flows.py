@@ -18,7 +18,8 @@ import flow_sc
 import probe
 import sample
 import train
-from nanodlm import data, latents, loading, optim, pairs, plaid, pretrained, training_data
+from families import langflow, paired, plaid
+from nanodlm import data, latents, loading, optim, pretrained, sampler, training_data
 
 files = pytest.importorskip("safetensors.torch")
 
@@ -26,7 +27,7 @@ files = pytest.importorskip("safetensors.torch")
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     """A direction is estimated at a model's own number of steps."""
-    for network in plaid.Plaid, loading.LangFlow:
+    for network in plaid.Plaid, langflow.LangFlow:
         monkeypatch.setattr(network, "STEPS", 4)
 
 
@@ -74,7 +75,7 @@ def test_a_release_is_steered_prompted_and_probed(name, size):
     (text,) = model.sample(**flags, ace_lambda=2, prompt="The old <gap:2> said")
     assert text.text.startswith("The old") and " said" in text.text
     prompted = sample.Sampler(steps=3, prompt="The old")
-    *_, last = sample.flow_states(model, prompted, range(1), lambda x_hat: x_hat)
+    *_, last = sampler.states(model, prompted, range(1), lambda x_hat: x_hat)
     assert_close(last.p[0, 1], model.embeddings()[text.tokens[1]])
     line = f"--ckpt={name} --steps=4 --num_samples=2 --direction_samples=3 --bar=0.02 --scorer=none"
     probe.main(["drift", *line.split()])
@@ -162,7 +163,7 @@ def test_a_flow_learns_from_pairs_and_fails_without_its_source():
 def test_pairs_are_cut_padded_and_never_split():
     c = config.resolve({"loss": "flow", "source_column": "s", "length": 5})
     tokens = data.Tokens(tensor([1, 2, 3, 0, 4, 0, 5, 0, 6, 7, 8, 9, 9, 0]).numpy(), 3, "")
-    (ids, parts), (held, _) = (pairs.Pairs(c, tokens, split).spread(9) for split in (False, True))
+    (ids, parts), (held, _) = (paired.Pairs(c, tokens, split).spread(9) for split in (False, True))
     assert (ids.tolist(), parts.tolist()) == ([[1, 2, 4, 0, 0]], [[2, 2, 1, 1, 0]])
     assert held.tolist() == [[5, 6, 7, 8, 9]]
 

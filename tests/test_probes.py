@@ -7,14 +7,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import rows_of
+from paper_tables import needed_by
 from torch.testing import assert_close
 
 import ace
 import metrics
 import probe
 import sample
-from nanodlm import figures, loading
-from probes import PROBES, Panel, estimators, feedback, mechanism, retention, steering, tail
+from nanodlm import loading, sampler
+from probes import (
+    PROBES,
+    Panel,
+    estimators,
+    feedback,
+    figures,
+    mechanism,
+    retention,
+    steering,
+    tail,
+)
 from probes.context import ProbeContext, Settings
 from probes.flags import READS
 from sample import Sample
@@ -81,8 +92,8 @@ def test_real_text_has_the_samples_length_and_tokenizer(runs, name):
 
 
 def test_an_interrupted_probe_does_not_sample_again(runs, monkeypatch):
-    model, real, made = loading.load(runs["flow"]), sample.flow_states, []
-    monkeypatch.setattr(sample, "flow_states", lambda *a: made.extend(a[2]) or real(*a))
+    model, real, made = loading.load(runs["flow"]), sampler.states, []
+    monkeypatch.setattr(sampler, "states", lambda *a: made.extend(a[2]) or real(*a))
     lab = ProbeContext(Settings(num_samples=6, steps=3), [model])
     whole = lab.samples(model)
     kept = next(Path("out/cache").glob("samples-*.jsonl"))
@@ -145,6 +156,7 @@ def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch
     rows = rows_of(f"{name}.jsonl")
     for panel in PROBES[name].panels:
         assert any(panel.x in row and panel.y in row for row in rows)
+    assert needed_by(PROBES[name].source) <= set().union(*rows)
     assert "NaN" not in Path(f"{name}.jsonl").read_text()
     assert json.loads(Path(f"{name}.settings.json").read_text())["probe"] == name
     assert Path(f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -220,7 +232,7 @@ def test_algorithm_3_climbs_towards_the_best_direction_unless_it_costs_fluency(p
 
 def test_the_jacobian_probe_is_exact_even_when_sampling_is_in_bf16(runs):
     model = replace(loading.load(runs["flow"], "cpu"), precision="bf16")
-    state = list(sample.flow_states(model, sample.Sampler(steps=8), range(4), lambda x: x))[5]
+    state = list(sampler.states(model, sample.Sampler(steps=8), range(4), lambda x: x))[5]
     v, w = estimators.unit(torch.randn(8)), torch.full((4,), 3.0)
     apply = mechanism.loop_jacobian(model, [state], 3.0)
 
@@ -273,8 +285,8 @@ def test_a_probes_help_says_what_it_sweeps_and_an_idle_sweep_is_noted(runs, caps
 
 
 def test_the_samples_behind_a_direction_are_drawn_once(runs, monkeypatch):
-    made, real = [], sample.to_sample
-    monkeypatch.setattr(sample, "to_sample", lambda *args: made.append(1) or real(*args))
+    made, real = [], sampler.to_sample
+    monkeypatch.setattr(sampler, "to_sample", lambda *args: made.append(1) or real(*args))
     model = loading.load(str(runs["flow"]))
     lab = ProbeContext(Settings(direction_samples=6), [model])
     assert torch.allclose(lab.direction(model), ace.direction(*lab.unsteered(model)))

@@ -16,9 +16,9 @@ import probe
 import sample
 import train
 from config import Config
-from nanodlm import cli, data, jsonl, loading, runtime
+from nanodlm import cli, data, jsonl, loading, runtime, sampler
 from nanodlm.corpus import Corpus
-from nanodlm.divergence import Guard
+from nanodlm.progress import Guard
 
 BPE = data.BPE(300)
 TEXTS = ["One, café; two.", 'She said "no".']
@@ -73,7 +73,7 @@ def test_a_run_that_ends_ruined_is_not_called_done(monkeypatch, capsys):
 
 def test_a_run_that_stays_ruined_stops_early(monkeypatch):
     inflate(monkeypatch, range(40, 10**6))
-    monkeypatch.setattr("nanodlm.divergence.PATIENCE", 60)
+    monkeypatch.setattr("nanodlm.progress.PATIENCE", 60)
     with pytest.raises(ValueError, match="diverged"):
         fit("--max_steps=10000 --save_every=20 --out_dir=run")
     assert (
@@ -240,7 +240,7 @@ def test_text_that_t5_cannot_spell_is_refused(vocabulary, capsys):
 def test_a_space_before_what_the_model_writes_changes_nothing(runs):
     model = loading.load(runs["duo"])
     for spaced, plain in ("He is ", "He is"), ("He  <gap:2> is ", "He<gap:2> is"):
-        templates = (sample.template(model, sample.Sampler(prompt=p)) for p in (spaced, plain))
+        templates = (sampler.template(model, sample.Sampler(prompt=p)) for p in (spaced, plain))
         assert torch.equal(*templates)
 
 

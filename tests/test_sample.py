@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import export
 import sample
 import train
+from families import uniform
 from nanodlm import data, loading, pretrained, show
 from sample import Sampler
 
@@ -32,13 +33,13 @@ def test_a_seed_gives_the_same_samples_in_any_batch(runs, name):
 
 
 def test_samples_are_written_as_they_finish_and_batches_stay_small(runs, monkeypatch):
-    real, written = sample.uniform_states, []
+    real, written = uniform.states, []
 
-    def states(model, s, indices):
+    def states(model, s, indices, hook):
         written.append((len(indices), len(rows_of("drawn.jsonl"))))
         return real(model, s, indices)
 
-    monkeypatch.setattr(sample, "uniform_states", states)
+    monkeypatch.setattr(uniform, "states", states)
     drawn(f"--ckpt={runs['duo']}", "--num_samples=1000", "--batch_size=400", "--steps=1")
     assert written == [(400, 0), (400, 400), (200, 800)]
     with pytest.raises(ValueError, match="drawn.jsonl exists"):
@@ -96,7 +97,7 @@ def test_a_prompt_with_two_gaps_survives_every_step(runs):
     s = Sampler(prompt="He <gap:2> in <gap:3> the", steps=8, greedy_steps=3)
     (he, _in, the), eos = model.tokenizer.encode(["He", " in", " the"]), model.tokenizer.eos
     pattern = [eos, *he, None, None, *_in, None, None, None, *the]
-    states = list(sample.uniform_states(model, s, range(3)))
+    states = list(uniform.states(model, s, range(3)))
     assert len(states) == 9
     for row in torch.cat(states).tolist():
         assert all(want in (None, got) for want, got in zip(pattern, row))

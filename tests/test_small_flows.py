@@ -14,7 +14,7 @@ import config
 import metrics
 import sample
 import train
-from nanodlm import comparison, data, fables, loading, pretrained, runtime, t5_latents, vocabulary
+from nanodlm import corpus, data, fables, latents, loading, pretrained, runtime, scoring, vocabulary
 from nanodlm.corpus import Corpus
 
 T5_FLOW = "--loss=flow --encoder=t5 --channels=8 --bottleneck=8 --data=fables --max_docs=12"
@@ -82,7 +82,7 @@ def test_a_folder_called_fables_is_still_the_users():
 def test_components_are_the_leading_axes_at_their_own_scale():
     rotation = torch.linalg.qr(torch.randn(4, 4)).Q
     x = 3 + (torch.randn(20_000, 4) * torch.tensor([1, 5, 0.1, 2])) @ rotation
-    found = t5_latents.components(x, 2)
+    found = latents.components(x, 2)
     reduced = (x - found["mean"]) @ found["axes"]
     assert_close(reduced.std(0), torch.tensor([5.0, 2]), rtol=0.03, atol=0)
     assert reduced.mean(0).abs().max() < 1e-3
@@ -108,7 +108,7 @@ def test_a_small_t5_flow_encodes_once_and_then_needs_no_t5(monkeypatch):
         [run.ema.tokenizer.originals[i] for i in row] for row in run.ema.tokenizer.encode(stories)
     ]
     assert originals == pretrained.T5Tokenizer().encode(stories)
-    direct = t5_latents.encoder(content, torch.device("cpu"))(tokens, mask)
+    direct = latents.encoder(content, torch.device("cpu"))(tokens, mask)
     assert_close(run.encoder(tokens, mask), direct, rtol=2e-3, atol=1e-3)
 
     monkeypatch.setattr(pretrained, "load", None)
@@ -136,9 +136,10 @@ def test_the_comparison_is_of_the_same_seeds_and_leaves_the_output_alone(runs, c
 
 
 @pytest.mark.parametrize("source", ["openwebtext", "/gone/away.txt"])
-def test_the_comparison_marks_repeats_and_never_downloads_real_text(source):
+def test_the_comparison_marks_repeats_and_never_downloads_real_text(source, monkeypatch):
+    monkeypatch.setattr(corpus, "hub_rows", lambda *_: pytest.fail("a download"))
     plain, steered = ["a b c d e f g h", "a b c d a b c d"], ["i j k l", "m n o p"]
-    report = comparison.report(config.Config(data=source), plain, steered)
+    report = scoring.report(config.Config(data=source), plain, steered)
     assert "a b c d [a b c d]" in report and "m n o p" in report and "Andersen's" in report
 
 

@@ -151,7 +151,9 @@ def test_one_flipped_bit_in_the_weights_is_refused_by_name():
         checkpoint.read(path)
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize(
+    "name", ["SIGINT", *(pytest.param(n, marks=pytest.mark.slow) for n in ("SIGTERM", "SIGHUP"))]
+)
 def test_a_signal_saves_and_exits(name, hangup):
     number = getattr(signal, name)
     hangup(signal.SIG_DFL)
@@ -240,6 +242,7 @@ train.main(sys.argv[1:])
 
 
 @pytest.mark.parametrize("name", ["duo", "flow"])
+@pytest.mark.slow
 def test_two_processes_train_as_one(runs, name, monkeypatch):
     Path("worker.py").write_text(WORKER)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -13,8 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import flow_sc
+from config import Config
+from families import elf
 from model import DiT
+from nanodlm import runtime
+from nanodlm.loading import Model
+from nanodlm.sampler import Sampler, template
 
+KIND, ABOUT, FRAMED = "flow", "a flow over token embeddings", False
+FLAGS = elf.STEERING | {"prompt"}
 TAIL = 1e-5  # how much of the Gumbel distribution the sampler leaves out at each end
 
 
@@ -69,3 +76,40 @@ class LangFlow(DiT):
             z = (-then).sigmoid().sqrt() * x_hat + then.sigmoid().sqrt() * eps
             p = flow_sc.fed_back(feedback, x_hat, z.new_full((len(z), 1, 1), step / steps), step)
             yield flow_sc.State(then.expand(len(z)), z, x_hat, p)
+
+
+def network(c: Config) -> LangFlow:
+    return LangFlow(c.vocab_size, c.width, c.depth, c.heads, c.cond_width)
+
+
+def steps(model: Model) -> int:
+    return model.net.STEPS
+
+
+def embeddings(model: Model) -> Tensor:
+    return model.net.table()
+
+
+def holder(model: Model, s: Sampler) -> Callable[[Tensor], Tensor]:
+    """For a flow over token embeddings: puts the prompt's own into an estimate."""
+    wanted = template(model, s).to(model.device)
+    given, clean = (wanted >= 0)[:, None], model.embeddings()[wanted.clamp(min=0)]
+    return lambda x_hat: clean.to(x_hat).where(given.to(x_hat.device), x_hat)
+
+
+def states(
+    model: Model, s: Sampler, indices: range, feedback: flow_sc.Feedback
+) -> Iterator[flow_sc.State]:
+    generators = [runtime.seeded(s.seed, i, device=model.device) for i in indices]
+    noise = elf.noise_source(model, s, generators)
+    return model.net.sample(model, noise, s.total_steps(model), feedback, holder(model, s))
+
+
+def decode(model: Model, s: Sampler, state: flow_sc.State, *_: Any) -> Tensor:
+    """Any pass names the tokens."""
+    wanted = template(model, s).to(model.device)
+    return wanted.where(wanted >= 0, model(state.z, state.p, state.t)[1])
+
+
+def respond(model: Model, state: flow_sc.State, p: Tensor, w: float) -> Tensor:
+    return model(state.z, p, state.t)[0]

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import flow_sc
-from nanodlm import renamed
 
 
 def flow_loss(
@@ -38,6 +37,3 @@ def flow_loss(
     logits = head(features).float().flatten(0, 1)
     decoded = F.cross_entropy(logits, tokens.flatten(), reduction="none").view_as(tokens)
     return (torch.where(decoding[..., 0], decoded, regression) * mask).sum()
-
-
-__getattr__ = renamed.finder("baselines")

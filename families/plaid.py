@@ -1,9 +1,9 @@
-"""Released Plaid, in plain PyTorch: network, learnt noise schedule, sampler and tokenizer.
+"""Released Plaid, in plain PyTorch: network, learnt noise schedule and sampler.
 
 The notation is langflow.py's. The weights keep their authors' names.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,14 @@ from torch import Tensor, nn
 
 import flow_sc
 import usdm
+from config import Config
+from families import langflow
 from model import angles, attend, rotate
 from nanodlm import checkpoint
-from nanodlm.langflow import read_out
 
+KIND, ABOUT, FRAMED, FLAGS = langflow.KIND, langflow.ABOUT, langflow.FRAMED, langflow.FLAGS
+steps, states, decode = langflow.steps, langflow.states, langflow.decode
+embeddings, respond = langflow.embeddings, langflow.respond
 PARTS = ("model", "embedding_matrix", "noise_schedule", "gamma_bounds")  # each is a .pt file
 TOKENIZER = "owt2_tokenizer.json"
 TEMPERATURE = 0.9  # divides the predicted noise
@@ -70,7 +74,7 @@ class Plaid(nn.Module):
         angle = angles(torch.arange(u.shape[1], device=u.device), self.head_width // 2)[:, None]
         for block in self.blocks:
             u = block(u, angle)
-        return read_out(self, self.output_norm(u) * (BASE_WIDTH / u.shape[-1]), z, gamma)
+        return langflow.read_out(self, self.output_norm(u) * (BASE_WIDTH / u.shape[-1]), z, gamma)
 
     def gamma(self, t: Tensor) -> Tensor:
         """The learnt, rising schedule, in float64 on the CPU. Here t = 1 is noise."""
@@ -105,6 +109,10 @@ class Plaid(nn.Module):
             yield flow_sc.State(gamma, shown, x_hat, p)
 
 
+def network(c: Config) -> Plaid:
+    return Plaid(c.vocab_size, c.width, c.depth, c.heads, c.channels)
+
+
 def convert(folder: Path) -> dict[str, Any]:
     """The release's folder, as one of our checkpoints."""
     if not (folder / TOKENIZER).exists():
@@ -114,23 +122,8 @@ def convert(folder: Path) -> dict[str, Any]:
     weights = {k.replace("mlp.", "").replace("output_linear", "head"): v for k, v in net.items()}
     weights |= embeddings | {f"schedule.{k}": v for k, v in (schedule | bounds).items()}
     (size, channels), width = weights["matrix"].shape, len(weights["output_norm.weight"])
-    config = {"loss": "plaid", "encoder": "table", "length": 1024, "noise_scale": 1.0}
+    config = {"loss": "plaid", "encoder": "table", "length": 1024, "noise_scale": 1.0, "pack": True}
     config |= {"vocab_size": size, "channels": channels, "width": width}
     config |= {"heads": width // (2 * pairs), "depth": sum("rmsnorm1" in k for k in weights)}
     tokenizer = (folder / TOKENIZER).read_text(encoding="utf-8")
     return {"config": config, "step": 0, "ema": weights, "tokenizer": tokenizer}
-
-
-class Tokenizer:
-    name, eos = "plaid", 0
-
-    def __init__(self, description: str) -> None:
-        import tokenizers
-
-        self.bpe = tokenizers.Tokenizer.from_str(description)
-
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return [row.ids for row in self.bpe.encode_batch(texts)]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.bpe.decode(list(tokens))

@@ -1,26 +1,10 @@
-"""A checkpoint's record of the tokens it was trained on, and what a corpus holds beyond them."""
-
-import hashlib
-from typing import Any
+"""What a corpus holds beyond the tokens that a checkpoint was trained on."""
 
 import numpy as np
 
 from nanodlm import data, loading
 from nanodlm.corpus import Corpus
-
-Extent = dict[str, Any] | None  # one run's training tokens; None if they were not recorded
-OPENING = 64  # tokens by which a corpus is recognised
-
-
-def digest(stream: np.ndarray) -> str:
-    """Of 64 stretches, the last at the end. Any insertion or deletion moves that one."""
-    starts = np.linspace(0, max(0, len(stream) - 4096), 64).astype(int)
-    return hashlib.sha256(b"".join(stream[i : i + 4096].tobytes() for i in starts)).hexdigest()
-
-
-def extent(tokens: data.Tokens) -> Extent:
-    train = tokens.train
-    return {"count": len(train), "opening": digest(train[:OPENING]), "digest": digest(train)}
+from nanodlm.data import OPENING, Extent, digest, extent
 
 
 def extents(model: loading.Model, corpus: Corpus, tokens: data.Tokens) -> list[Extent]:

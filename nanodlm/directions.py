@@ -1,4 +1,7 @@
-"""Tells an edited ACE from the paper's by what it does, so that nothing kept outlives an edit."""
+"""What ACE's direction is estimated from, and whether one that was kept still holds.
+
+An edited ACE is told from the paper's by what it does, so that nothing kept outlives an edit.
+"""
 
 import hashlib
 from typing import Any
@@ -8,7 +11,29 @@ from torch import Tensor
 
 import ace
 import flow_sc
+import metrics
 from nanodlm import runtime
+from nanodlm.sampler import Sample, Sampler
+
+ESTIMATION_SEED = -1  # no flag can give it, so no user's samples are those that found d
+
+
+def estimation_settings(count: int, batch_size: int) -> Sampler:
+    """Always the default settings: the paper finds that one direction serves them all."""
+    return Sampler(count, batch_size, ESTIMATION_SEED)
+
+
+def pooled(found: list[Sample]) -> Tensor:
+    if any(sample.pooled is None for sample in found):
+        raise ValueError("nothing is fed back in a single step: raise --steps")
+    return torch.stack([sample.pooled for sample in found if sample.pooled is not None])
+
+
+def ranking(found: list[Sample]) -> Tensor:
+    """seq-rep-4. Where that ties, as it does at zero, repeated pairs of tokens break the tie."""
+    words = [metrics.seq_rep(sample.text) for sample in found]
+    pairs = [metrics.repeated_share(sample.tokens, 2) for sample in found]
+    return torch.tensor(words, dtype=torch.float64) + 1e-9 * torch.tensor(pairs).double()
 
 
 def of_direction() -> Tensor:

@@ -1,7 +1,0 @@
-"""An earlier name of nanodlm/latents.py."""
-
-import sys
-
-from nanodlm import latents
-
-sys.modules[__name__] = latents

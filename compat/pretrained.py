@@ -1,7 +1,0 @@
-"""An earlier name of nanodlm/pretrained.py."""
-
-import sys
-
-from nanodlm import pretrained
-
-sys.modules[__name__] = pretrained

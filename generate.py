@@ -1,7 +1,0 @@
-"""An earlier name of sample.py."""
-
-import sys
-
-import sample
-
-sys.modules[__name__] = sample
