@@ -7,16 +7,18 @@
 The cases of each part are warmed up, then timed in turn. Brackets below hold the defaults.
 """
 
-import copy
 import functools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -24,25 +26,24 @@ from tqdm import tqdm
 
 import ace
 import config
-import families
 import flow_sc
 import train
 import usdm
 from config import Device, Precision
 from families.elf import Flow
 from families.uniform import Uniform
-from nanodlm import chunked_head, cli, loading, optim, run_setup, runtime
+from nanodlm import chunked_head, cli, jsonl, loading, run_setup, runtime
 from probes import baselines, figures
 from train import LOSSES, token_loss
 
 Row = dict[str, Any]
 Case = Callable[[], Any]
-PEAK_FLOPS = run_setup.PEAK_FLOPS
+PEAK_FLOPS, whole_step = run_setup.PEAK_FLOPS, train.rehearsal
 
 
 @dataclass
 class Settings:
-    only: str = "sampling,training,whole,memory,flow,start"  # the parts to run
+    only: str = "sampling,training,whole,memory,flow,start"  # the parts to run; also learning
     preset: Literal["tiny", "paper"] = "paper"  # the networks' sizes
     batch_size: int | None = None  # sequences; by default 8 on a GPU and 1 on a CPU
     length: int = 512  # tokens per sequence
@@ -51,6 +52,7 @@ class Settings:
     device: Device = "auto"
     precision: Precision = "auto"
     compile: bool = True  # compile the product's training step and its floor
+    bits: float = 1.89  # per byte, for learning to reach
 
     POSITIVE = ("batch_size", "length", "steps", "repeats")
 
@@ -76,11 +78,7 @@ class Bench:
             return function(*args)
 
     def seconds(self, case: Case) -> float:
-        start = time.perf_counter()
-        case()
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter() - start
+        return runtime.seconds(case, self.device)
 
     def race(self, cases: dict[str, Case]) -> dict[str, list[float]]:
         """Each case's timings. Taking turns spreads the machine's drift over all of them."""
@@ -150,7 +148,9 @@ def training(b: Bench) -> Iterator[Row]:
     """Noise, forward and backward for one micro-batch, with CTR-Reg on."""
     c, net = b.network("duo")
     x = torch.randint(c.vocab_size, (b.batch, c.length))
-    plain = replace(c, ctr_lambda=0.02, ctr_scale=1, curriculum=False, curriculum_steps=0)
+    plain = replace(
+        c, ctr_lambda=0.02, ctr_scale=1, curriculum=False, curriculum_steps=0, clean_stride=1
+    )
     steps = {name: Uniform(net, replace(plain, loss=name), token_loss) for name in LOSSES}
     duo = steps["duo"]
     clean, ids, weights, alpha, dalpha, count = duo.micro_batches(x, x, 0, 1, 0)[0]
@@ -217,8 +217,7 @@ def whole(b: Bench) -> Iterator[Row]:
         run_tokens = usual.max_steps * usual.batch_size * usual.length
         if b.device.type == "cuda":
             c.length = usual.length
-            memory = torch.cuda.get_device_properties(b.device).total_memory
-            c.micro_batch = run_setup.fitting_micro_batch(c, memory)
+            c, _ = run_setup.rehearsed(c, 0, b.device, whole_step)
         if b.device.type != "cuda" or b.s.batch_size:
             c.batch_size = 5 * -(-b.batch // 5) if loss == "flow" else b.batch
         step = whole_step(c, net)
@@ -228,22 +227,6 @@ def whole(b: Bench) -> Iterator[Row]:
         of_peak = run_setup.share_of_peak(c, speed, b.name)
         row |= {"share of peak": of_peak and f"{of_peak:.1%}", "peak MB": b.peak(step, True)}
         yield row | {"hours for the run": run_tokens / speed / 3600}
-
-
-def whole_step(c: config.Config, net: Any) -> Case:
-    x = torch.randn(c.micro_batch, c.length, c.channels, device=net.head.weight.device)
-    parts = {"token_loss": token_loss, "encoder": lambda ids, _: x[: len(ids)], "d": None}
-    objective = families.of(c).objective(net, c, **parts)
-    tokens = torch.randint(c.vocab_size, (c.batch_size, c.length))
-    optimisers, average = optim.optimisers(net, c.lr, c.muon_lr), copy.deepcopy(net)
-
-    def step() -> None:
-        train.accumulate(c, objective, objective, (tokens, tokens >= 0), 0)
-        torch.nn.utils.clip_grad_norm_(net.parameters(), c.clip)
-        optim.step(optimisers, lr_scale=1e-3)
-        optim.update_average(average, net, 1, c.ema_decay)
-
-    return step
 
 
 def memory(b: Bench) -> Iterator[Row]:
@@ -308,9 +291,29 @@ def start(b: Bench) -> Iterator[Row]:
         yield {"case": " ".join(flags), "seconds to first text": statistics.median(times)}
 
 
+def learning(b: Bench) -> Iterator[Row]:
+    """CPU-seconds for the tiny preset to reach --bits, start-up and validation included.
+
+    The rates fall at the end of a run, so each longer budget is a run of its own.
+    """
+    flags = f"--preset=tiny --ctr_lambda=0.02 --device=cpu --precision={b.s.precision}".split()
+    for steps in (round(part * config.TINY["max_steps"]) for part in (0.1, 0.5, 1, 2)):
+        with tempfile.TemporaryDirectory() as folder:
+            line = [sys.executable, str(cli.ROOT / "train.py"), *flags, f"--max_steps={steps}"]
+            before = sum(os.times()[2:4])
+            subprocess.run([*line, "--out_dir=."], cwd=folder, check=True, capture_output=True)
+            bits = jsonl.read(Path(folder, "log.jsonl"))[-1]["bits_per_byte"]
+        row = {"case": f"{steps} steps", "bits per byte": bits, "reached": bits <= b.s.bits}
+        yield row | {"CPU-seconds": sum(os.times()[2:4]) - before}
+        if row["reached"]:
+            return
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     s = Settings(**cli.parse(Settings, argv, __doc__))
-    parts = {part.__name__: part for part in (sampling, training, whole, memory, flow, start)}
+    parts = {
+        part.__name__: part for part in (sampling, training, whole, memory, flow, start, learning)
+    }
     if not set(s.only.split(",")) <= parts.keys():
         raise ValueError(f"--only={s.only}: give some of {','.join(parts)}")
     b = Bench(s)

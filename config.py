@@ -24,7 +24,7 @@ class Config:
     """The defaults are the recipe of the CTR-Reg paper."""
 
     preset: Literal["tiny", "paper"] = "paper"  # unless given: paper with CUDA, tiny without
-    loss: str = "duo"  # duo, nelbo or sedd, for uniform-state diffusion; or flow, which is ELF
+    loss: str = "duo"  # duo, nelbo or sedd, which are uniform-state; flow (ELF); masked; or ar
 
     # The run
     out_dir: Free[str] = ""  # for ckpt.pt and log.jsonl; else under out/, named after the flags
@@ -87,15 +87,32 @@ class Config:
     fit_vocab: Fixed[bool] = False  # keep the --vocab_size tokens that the data uses most
     source_column: Data[str] = ""  # train a conditional flow, from this column to --text_column
     source_length: int = 0  # a conditional flow cuts its sources to this; 0 is half of --length
-    pack: bool | None = None  # fill a flow's rows across documents, as ELF does
+    pack: bool | None = None  # rows run across records; False gives each its own, as in a tiny flow
     pool_padding: Fresh[bool] = True  # the anti-attractor penalty counts padding; off in new runs
     ema_warmup: Fresh[bool] = True  # raise the average's decay from 0.1, so that short runs show
+    tokenizer: Fixed[str] = "gpt2"  # or chars, bytes, or a tokenizer.json by path or hub id
+    lines: Data[bool] = False  # each line of a plain file is a record
+    val_data: Data[str] = ""  # the validation text; else the last 5% of --data
+    tensorboard: Free[bool] = False  # write the log for TensorBoard too
+
+    # What makes the tiny preset fast. These defaults turn each part off.
+    lr_decay: Free[float] = 0.0  # the last share of --max_steps, over which the rates fall to 0
+    weight_decay: Fresh[float] = 0.0  # decoupled, on matrices
+    beta2: Fresh[float] = 0.999  # AdamW's memory of squared gradients
+    embedding_lr: Fresh[float] = 1.0  # multiplies --lr for the token embedding
+    unigram_init: Fresh[bool] = False  # start the head's bias at each token's log frequency
+    open_init: Fresh[bool] = False  # start the MLPs with open gates and zeroed outputs
+    time_bell: Fresh[float] = 0.0  # from 1, train mostly on middling noise; higher is cleaner
+    clean_stride: Fresh[int] = 1  # on a CPU, score one clean position in this many
+    closed_form: Fresh[bool] = False  # on a CPU, use the NELBO's gradient as derived by hand
+    flush_denormals: Fresh[bool] = False  # on a CPU, round numbers under 1e-38 to 0
+    cpu_bf16: Fresh[bool] = False  # let --precision=auto train in bf16 on a CPU that gains by it
 
     SIGNED = ("time_mean",)
     POSITIVE = (
         *("max_steps", "save_every", "eval_every", "length", "width", "depth", "heads", "lr"),
         *("batch_size", "micro_batch", "clip", "cond_width", "channels", "bottleneck"),
-        "noise_scale",
+        *("noise_scale", "clean_stride", "embedding_lr"),
     )
 
     @property
@@ -205,11 +222,13 @@ def check(c: Config, flags: dict[str, Any]) -> None:
         raise ValueError(f"--{foreign[0]} does not apply to --loss={c.loss}: drop one of the two")
     if c.width % (2 * c.heads):
         raise ValueError(f"--width={c.width} must be an even multiple of --heads={c.heads}")
-    if not 257 <= c.vocab_size <= GPT2_VOCAB and not c.init_from:  # released DUO has one more
+    if not 257 <= c.vocab_size <= GPT2_VOCAB and not c.init_from and c.tokenizer == "gpt2":
         raise ValueError(f"--vocab_size={c.vocab_size} must be from 257 to {GPT2_VOCAB}")
+    if c.lr_decay > 1:
+        raise ValueError(f"--lr_decay={c.lr_decay} is a share of the run: give 1 or less")
     if c.length < 3:
         raise ValueError(f"--length={c.length} leaves no room for text: use 3 or more")
-    for name in ("dropout", "ema_decay"):
+    for name in ("dropout", "ema_decay", "beta2"):
         if getattr(c, name) >= 1:
             raise ValueError(f"--{name}={getattr(c, name)} must be below 1")
 

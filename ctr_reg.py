@@ -1,9 +1,9 @@
 """CTR-Reg: one extra loss term that teaches uniform-state diffusion to keep correct tokens.
 
 The NELBO is minimised by predicting each token from the *other* positions alone, because Eq. 4
-adds the evidence of the displayed token afterwards. A greedy step skips Eq. 4, so it overwrites
-tokens that were right as readily as tokens that were wrong. The cure is cross-entropy at the
-positions that noise left alone. Training minimises, per token (Eq. 9),
+adds the evidence of the displayed token afterwards ("Uniform Diffusion Models Revisited", by
+Gourevitch et al.). A greedy step skips Eq. 4, so it overwrites right tokens as readily as wrong
+ones. The cure is cross-entropy where noise left a token alone. Training minimises (Eq. 9)
 
     loss + ctr_lambda * penalty
 

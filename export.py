@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "projection" in model.stored:
         model.embeddings()  # stored, so that no probe needs T5
     config = asdict(replace(model.config, out_dir=""))
+    for name in config.keys() & cli.PATHS:  # a file's name is shared, and not where it lies
+        paths = config[name].split(",")
+        config[name] = ",".join(Path(p).name if Path(p).is_absolute() else p for p in paths)
     checkpoint.save(
         Path(s.out), {**model.stored, "config": config, "model": weights, "ema": weights}
     )

@@ -2,7 +2,7 @@
 
 Gen-PPL alone rewards collapse: one sentence said fifty times scores better than any real text. So
 `summary` never gives it without entropy and repetition. Equation numbers are those of "Low
-Perplexity is Repetition". Words are split at whitespace, and shares are fractions.
+Perplexity is Repetition". Shares are fractions.
 """
 
 import math
@@ -19,7 +19,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 PAPER_BAR = 0.0192  # the paper's 95th percentile of seq-rep-4, over whole BBC articles
 MAUVE_MINIMUM = 20
-LONG_WORD = re.compile(r"\b[^\W\d_]{4,}\b")
+LONG_WORD = re.compile(r"\b[A-Za-zÀ-ÖØ-öø-ɏ]{4,}\b")  # the dictionary is English
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
+
+
+def words(text: str) -> list[str]:
+    """Split at whitespace. In a script that has none, such as Chinese, each character is a word."""
+    return text.split() if text.isascii() else WORD.findall(text)
 
 
 def repeated_share(items: Sequence[Hashable], n: int) -> float:
@@ -31,12 +38,12 @@ def repeated_share(items: Sequence[Hashable], n: int) -> float:
 
 def seq_rep(text: str, n: int = 4) -> float:
     """Eq. 3."""
-    return repeated_share(text.split(), n)
+    return repeated_share(words(text), n)
 
 
 def distinct(texts: Iterable[str], n: int) -> float | None:
     """The share of a text's n-grams that are distinct, averaged over the texts that have any."""
-    shares = [1 - seq_rep(text, n) for text in texts if len(text.split()) >= n]
+    shares = [1 - seq_rep(text, n) for text in texts if len(words(text)) >= n]
     return float(np.mean(shares)) if shares else None
 
 
@@ -58,13 +65,13 @@ def human_bar(reference: Iterable[str]) -> float:
 
 def is_clean(text: str, bar: float = PAPER_BAR) -> bool:
     """A text too short to hold a 4-gram has not earned the name."""
-    return len(text.split()) >= 4 and seq_rep(text) <= bar
+    return len(words(text)) >= 4 and seq_rep(text) <= bar
 
 
 def first_words(text: str, count: int) -> str:
     """The text up to the end of that many words, with its own spacing."""
-    rest = text.split(None, count)[count:]
-    return text[: -len(rest[0])].rstrip() if rest else text
+    starts = [word.start() for word in WORD.finditer(text)]
+    return text[: starts[count]].rstrip() if len(starts) > count else text
 
 
 def compute_to_clean(accept: float, passes: int) -> float | None:
@@ -99,10 +106,15 @@ def text_nll(
     return totals
 
 
+def ratio(pairs: np.ndarray) -> float:
+    """The sum of the first column over that of the second. (N, 2)."""
+    total, count = pairs.sum(0)
+    return total / max(count, 1)
+
+
 def perplexity(totals: np.ndarray) -> float:
     """Eq. 2, pooled over all tokens: not a mean of the texts' perplexities."""
-    nll, count = totals.sum(0)
-    return math.exp(nll / count)
+    return math.exp(ratio(totals))
 
 
 def estimate(
@@ -141,9 +153,9 @@ def summary(
 ) -> dict[str, Any]:
     """The figures that belong together. `totals` is from `text_nll`; `rep` is seq-rep-n.
 
-    Texts of under four words are `skipped` for entropy and repetition, and are never accepted.
+    Texts of under four words, or n, are `skipped` for entropy and repetition.
     """
-    kept = [i for i, text in enumerate(texts) if len(text.split()) >= 4]
+    kept = [i for i, text in enumerate(texts) if len(words(text)) >= max(4, n)]
     clean = np.array([is_clean(text, bar) for text in texts], dtype=bool)
     repetition = np.array([seq_rep(texts[i], n) for i in kept])
     row: dict[str, Any] = {"n": len(texts), "skipped": len(texts) - len(kept), "bar": bar}
@@ -171,15 +183,15 @@ def non_words(texts: Iterable[str]) -> tuple[float | None, float | None]:
     wrong = [len(non_word_spots(text)) for text in found]
     if not wrong:
         return None, None
-    words = sum(len(LONG_WORD.findall(text)) for text in found)
-    return sum(wrong) / words, float(np.mean(np.array(wrong) > 0))
+    count = sum(len(LONG_WORD.findall(text)) for text in found)
+    return sum(wrong) / count, float(np.mean(np.array(wrong) > 0))
 
 
 def self_bleu(texts: Sequence[str], references: int = 50) -> float | None:
     """Mean BLEU of each text against a seeded sample of the others. High means alike."""
     from sacrebleu import BLEU
 
-    texts = [text for text in texts if text.strip()]
+    texts = [" ".join(words(text)) for text in texts if text.strip()]
     if len(texts) < 2:
         return None
     order = random.Random(0).sample(texts, len(texts))

@@ -26,15 +26,22 @@ def rotate(a: Tensor, b: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
     return a * cos - b * sin, a * sin + b * cos
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Bidirectional attention. Three of (B, L, heads, d / heads) -> (B, L, d)."""
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """Attention. Three of (B, L, heads, d / heads) -> (B, L, d)."""
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if q.is_cpu and q.dtype == torch.bfloat16:  # the CPU's bf16 backward is 4 times slower
         with torch.autocast("cpu", enabled=False):
-            out = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask)
+            out = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, 0, causal)
     else:
-        out = F.scaled_dot_product_attention(q, k, v, mask)
+        out = F.scaled_dot_product_attention(q, k, v, mask, 0, causal)
     return out.transpose(1, 2).flatten(2)
+
+
+def unmixed(like: Tensor) -> torch.autocast:
+    """ELF keeps its first and last layers in float32, even where its blocks are in bf16."""
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
 class ScalarEmbedding(nn.Module):
@@ -60,9 +67,11 @@ def zeroed(layer: nn.Linear) -> nn.Linear:
 class DiTBlock(nn.Module):
     """A transformer block whose norms are shifted, scaled and gated by the noise level."""
 
-    def __init__(self, width: int, heads: int, cond_width: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, heads: int, cond_width: int, dropout: float, causal: bool = False
+    ) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.causal = heads, causal
         self.norm1 = nn.LayerNorm(width, bias=False)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.proj = nn.Linear(width, width, bias=False)
@@ -78,7 +87,7 @@ class DiTBlock(nn.Module):
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
         half = q.shape[-1] // 2
         q, k = (torch.cat(rotate(h[..., :half], h[..., half:], angle), -1) for h in (q, k))
-        u = u + gate1 * self.dropout(self.proj(attend(q, k, v)))
+        u = u + gate1 * self.dropout(self.proj(attend(q, k, v, causal=self.causal)))
         hidden = F.gelu(self.up(self.norm2(u) * (1 + scale2) + shift2), approximate="tanh")
         return u + gate2 * self.dropout(self.down(hidden))
 
@@ -94,6 +103,7 @@ class DiT(nn.Module):
         heads: int = 12,
         cond_width: int = 128,
         dropout: float = 0.1,
+        causal: bool = False,
     ) -> None:
         super().__init__()
         self.head_width = width // heads
@@ -101,7 +111,7 @@ class DiT(nn.Module):
         nn.init.uniform_(self.embedding, -(width**-0.5), width**-0.5)
         self.time = ScalarEmbedding(cond_width)
         self.blocks = nn.ModuleList(
-            DiTBlock(width, heads, cond_width, dropout) for _ in range(depth)
+            DiTBlock(width, heads, cond_width, dropout, causal) for _ in range(depth)
         )
         self.norm = nn.LayerNorm(width, bias=False)
         self.modulation = zeroed(nn.Linear(cond_width, 2 * width))
@@ -125,10 +135,19 @@ class DiT(nn.Module):
             gate += 1
             queries, keys, _ = block.qkv.weight.view(3, -1, 2 * half, width)
             for head, (q, k) in enumerate(zip(queries, keys)):
-                offset = torch.tensor([(head // 2 + 1) * (-1) ** head])  # 1, -1, 2, -2, ...
+                both_ways = (head // 2 + 1) * (-1) ** head  # 1, -1, 2, -2, ...
+                offset = torch.tensor([-1 - head if block.causal else both_ways])
                 for rows, angle in (q, angles(offset, half)[0]), (k, torch.zeros(half)):
                     wanted = torch.cat(rotate(fast, 0 * fast, angle))
                     rows += (wanted - rows @ constant).outer(constant / width)
+
+    @torch.no_grad()
+    def start_open(self) -> None:
+        """Each MLP starts with its gate open and its output zeroed, and so learns at once."""
+        for block in self.blocks:
+            assert isinstance(block, DiTBlock)
+            block.modulation.bias.chunk(6)[5].fill_(1)
+            zeroed(block.down)
 
     def embed(self, z: Tensor, weights: Tensor | None) -> Tensor:
         """With `weights`, both it and z are (B, L, k): each position shows a blend of k tokens."""
@@ -220,14 +239,15 @@ class ELF(nn.Module):
         Time t, guidance scale w and `decoding` (1 or 0) are (B,). `mask` (B, L) is true where a
         position may be attended to. p = None skips the merge, which differs from p = 0.
         """
-        if p is not None:
-            z = self.merge(torch.cat([z, p], -1))
-        parts = [
-            self.time_tokens + self.time(t),
-            self.guidance_tokens + self.guidance(w),
-            self.mode_tokens * decoding[:, None, None],
-            self.widen(self.narrow(z)).to(self.mode_tokens.dtype),
-        ]
+        with unmixed(z):
+            if p is not None:
+                z = self.merge(torch.cat([z, p], -1))
+            parts = [
+                self.time_tokens + self.time(t),
+                self.guidance_tokens + self.guidance(w),
+                self.mode_tokens * decoding[:, None, None],
+                self.widen(self.narrow(z)),
+            ]
         u = torch.cat(parts, 1)
         positions = torch.arange(u.shape[1], device=u.device) - 3 * PREFIX
         angle = angles(positions.clamp(min=0), self.head_width // 2)[:, None]
@@ -236,5 +256,5 @@ class ELF(nn.Module):
         for block in self.blocks:
             u = block(u, angle, mask)
         u = u[:, 3 * PREFIX :]
-        x_hat = self.denoiser(self.norm(u)).to(u.dtype)
-        return x_hat, F.gelu(self.decoder(u), approximate="tanh")
+        with unmixed(u):
+            return self.denoiser(self.norm(u)), F.gelu(self.decoder(u), approximate="tanh")

@@ -28,6 +28,7 @@ from probes.context import ProbeContext, Settings, split_names
 from probes.flags import check as check_read
 
 DEFAULTS = {"uniform": "demo-tales,demo-tales-ctr", "flow": "demo-fables", "pairs": "", "": ""}
+DEFAULTS["nll"] = DEFAULTS["uniform"]
 
 for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ lists itself
     importlib.import_module(f"{probes.__name__}.{module.name}")
@@ -57,7 +58,7 @@ def load_models(name: str, s: Settings, flags: dict) -> list[Model]:
         raise ValueError(f"{name} has no demo to run on: give --ckpt")
     for ckpt in names if family else []:
         model = loading.load(ckpt, s.device, s.precision)
-        if family != model.family.KIND and not hasattr(model.family, family):
+        if family != model.family.KIND and not callable(getattr(model.family, family, None)):
             raise ValueError(
                 f"{name} needs {family!r}, and {ckpt} is {model.family.ABOUT}: give another --ckpt"
             )
@@ -83,6 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise ValueError(f"no probe {name!r}: the first argument is one of {', '.join(PROBES)}")
     sample.check_flags(flags)
     check_read(name, flags)
+    flags.pop("repair", None)  # it would turn every sample into that text
     s, probe = Settings(**flags), PROBES[name]
     models = load_models(name, s, flags)
     if probe.family in ("flow", "pairs") and any(m.config.preset == "paper" for m in models):
@@ -113,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if find_spec("matplotlib"):
         figures.save(folder / f"{name}.png", question(probe), rows, probe.panels, probes.REAL)
     else:
-        cli.say("no figure without matplotlib: in the nanoDLM checkout, run pip install '.[plot]'")
+        cli.say('no figure without matplotlib: in the nanoDLM checkout, run pip install ".[plot]"')
     cli.say(f"wrote {folder / name}.*")
 
 

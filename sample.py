@@ -3,11 +3,13 @@
     python sample.py --ace_lambda=2                     a flow, steered by ACE
     python sample.py --greedy_steps=5 --show            uniform-state diffusion, as it denoises
     python sample.py --prompt="The old <gap:3> said,"   fill a gap, and continue
-    python sample.py --keep_bonus=2 --repair="He went into government house."
+    python sample.py --repair="He went into government house."
+    python sample.py --polish=64 --temperature=0.7      redraw tokens with a Gibbs corrector
 
 Samples go to standard output and all else to standard error. Brackets below hold the defaults.
 """
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +37,6 @@ from nanodlm import (
     runtime,
     sampler,
     scoring,
-    show,
 )
 from nanodlm.cli import say
 from nanodlm.loading import Model
@@ -62,10 +63,10 @@ class Settings(Sampler):
 
 
 def estimate(model: Model, count: int, batch_size: int, draw: Draw | None = None) -> dict:
-    """Find d. `draw` stands in for `samples`, for a caller that keeps them."""
-    plain = directions.estimation_settings(count, batch_size)
-    label = f"finding ACE's direction from {count} samples"
-    found = draw(model, plain) if draw else list(samples(model, plain, label=label))
+    """Find d. The plain samples are kept as they come, unless `draw` stands in for that."""
+    s = directions.estimation_settings(count, batch_size)
+    drawing = functools.partial(samples, model, s, label=f"ACE's direction, from {count} samples")
+    found = draw(model, s) if draw else directions.kept(model, s, lambda n: drawing(start=n))
     d = ace.direction(directions.pooled(found), directions.ranking(found))
     repeating = sum(metrics.seq_rep(sample.text) > 0 for sample in found)
     return {"d": d, "samples": count, "repeating": repeating, "method": directions.of_direction()}
@@ -87,16 +88,8 @@ def direction(model: Model, s: Sampler, draw: Draw | None = None) -> Tensor:
     if s.direction:
         path = Path(s.direction).expanduser()
         return checkpoint.load_direction(path, model.config.channels).to(model.device)
-    found = model.stored.get("direction", {})
-    if not directions.is_current(found, s.direction_samples):
-        path = files.cache_folder() / f"direction-{model.digest}-{s.direction_samples}.pt"
-        found = checkpoint.read_cache(path, "d", "samples", "repeating")
-    if not directions.is_current(found, s.direction_samples):
-        found = estimate(model, s.direction_samples, s.batch_size, draw)
-        checkpoint.save(path, found)
-        say(f"saved the direction in {path}")
-    model.stored["direction"] = found
-    return found["d"].to(model.device)
+    afresh = functools.partial(estimate, model, s.direction_samples, s.batch_size, draw)
+    return directions.found(model, s.direction_samples, afresh)["d"].to(model.device)
 
 
 def samples(
@@ -129,29 +122,24 @@ def samples(
 
 def announce_ace(model: Model, s: Settings) -> None:
     direction(model, s)
-    scale = dose(model, s) / s.ace_lambda
-    say(
-        f"ACE dose {s.ace_lambda * scale:.3g} = ace_lambda {s.ace_lambda:g} x ace_scale {scale:.3g}"
-    )
-    found = model.stored.get("direction")
+    used = dose(model, s)
+    say(f"ACE dose {used:.3g} = ace_lambda {s.ace_lambda:g} x ace_scale {used / s.ace_lambda:.3g}")
+    found = None if s.direction else directions.found(model, s.direction_samples, dict)
     # The trapped third is half made of samples with no repeat once under a sixth have any.
-    if found and not s.direction and 6 * found["repeating"] < found["samples"]:
+    if found and 6 * found["repeating"] < found["samples"]:
         say(
             f"note: only {found['repeating']} of {found['samples']} unsteered samples repeat any "
-            "4-gram, so there is little or no repetition to remove, and the direction rests "
-            "mostly on repeated pairs of tokens"
+            "4-gram, so there is little or no repetition to remove"
         )
 
 
 def settings(flags: dict[str, Any]) -> Settings:
     """Refuses what it can before any model is loaded."""
     check_flags(flags)
-    if "repair" in flags:
-        flags.setdefault("num_samples", 1)  # greedy steps give the same text every time
-    s = Settings(**flags)
-    for flag, name in ("out", s.out), ("gif", s.gif):
-        if name and Path(name).exists() and (Path(name).is_dir() or Path(name).stat().st_size):
-            raise ValueError(f"{name} exists: delete it, or choose another --{flag}")
+    s = replace(Settings(num_samples=1) if "repair" in flags else Settings(), **flags)
+    if s.out and s.gif and Path(s.out).resolve() == Path(s.gif).resolve():
+        raise ValueError("--out and --gif are one file: give each its own")
+    files.require_new(out=s.out, gif=s.gif)
     if s.gif:
         importlib.import_module("matplotlib")
     runtime.pick_device(s.device)
@@ -160,21 +148,19 @@ def settings(flags: dict[str, Any]) -> Settings:
 
 def write(model: Model, s: Settings, printing: bool) -> list[Sample]:
     """The samples, also sent wherever the settings ask."""
-    if s.compile:
-        model.forward = runtime.compiled_once(model.net.forward)
-    if s.out:
-        jsonl.append(Path(s.out), [])  # a path that cannot be written fails now
+    model.forward = runtime.compiled_once(model.net.forward) if s.compile else model.forward
     scorer = None if s.scorer == "none" else pretrained.Scorer(s.scorer, model.device)
     live, found = s.show and sys.stdout.isatty(), list[Sample]()
     watcher = scoring.Watcher(model, s, live)
     watch, label = watcher if live or s.gif else None, None if live else "sampling"
-    for sample in samples(model, s, watch=watch, label=label):
-        if s.out:
-            jsonl.append(Path(s.out), [{"text": sample.text, "tokens": sample.tokens}])
-        text = show.coloured(show.repeats(sample.text)) if live else show.printable(sample.text)
-        if printing:
-            print(f"{text.strip()}\n", flush=True)
-        found.append(sample)
+    with jsonl.new_file(s.out) as keep:
+        if s.ace_lambda and printing:
+            announce_ace(model, s)
+        for number, sample in enumerate(samples(model, s, watch=watch, label=label)):
+            keep(scoring.record(model, s, number, sample))
+            if printing:
+                scoring.display(model, s, sample, live)
+            found.append(sample)
     if s.gif:
         watcher.save_gif(Path(s.gif))
     if printing or scorer:
@@ -198,14 +184,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = loading.load(s.ckpt or default_checkpoint(flags), s.device, s.precision)
     check(model, s, flags)
     s = suited(model, s, flags)
+    sampler.mention_idle(model, s, flags)
     size, steps = sum(p.numel() for p in model.net.parameters()), s.total_steps(model)
     say(f"{model.name}: {model.config.loss}, {size:,} parameters, {steps} steps on {model.device}")
     if model.config.data == "fables":
         say(fables.NOTE)
-    if s.keep_bonus and not (s.greedy_steps or s.repair):
-        say("note: --keep_bonus acts only in greedy steps: add --greedy_steps")
-    if s.ace_lambda:
-        announce_ace(model, s)
     write(model, s, printing=True)
 
 

@@ -11,6 +11,7 @@ The settings and presets are in config.py. Brackets below hold the defaults.
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -37,12 +38,12 @@ from nanodlm import (
     scoring,
     training_data,
 )
-from nanodlm.chunked_head import HeadLoss
 from nanodlm.cli import RANK, WORLD, say
-from nanodlm.corpus import Corpus
+from nanodlm.corpus import Corpus, of_run
 from nanodlm.latents import Encoder
 from nanodlm.progress import Progress
 
+Batch = tuple[Tensor, Tensor]  # tokens (B, L), and where they are not padding
 LOSSES = uniform.LOSSES  # --loss -> one value per token; add yours
 
 
@@ -70,28 +71,33 @@ def train(c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device
             batch = run.rows.batch(step, c.batch_size, c.seed)
             loss = accumulate(c, run.objective, wrapped, batch, step)  # forward and backward
             grad_norm = nn.utils.clip_grad_norm_(run.objective.parameters(), c.clip)
-            optim.step(run.optimisers, lr_scale=min(1, (step + 1) / max(c.warmup_steps, 1)))
+            optim.step(run.optimisers, optim.lr_scale(c, step))
             optim.update_average(run.ema.net, run.net, step + 1, c.ema_decay, c.ema_warmup)
-            log.record(loss, grad_norm)
-            if log.due(c.save_every) or log.stopping:
+            log.record(loss, grad_norm, getattr(run.objective, "logged", {}).pop("ctr", None))
+            if log.due(c.save_every) or log.overdue or log.stopping:
                 log.checkpoint()
             if log.due(c.eval_every) and c.eval_size:
+                run.ema.stored["step"] = step + 1
                 log.add(lambda: validate(run.ema, run.net, run.encoder, run.held_out))
             if log.stopping:  # Ctrl-C, or a signal
                 break
 
 
 def accumulate(
-    c: Config, objective: Any, wrapped: Any, batch: tuple[Tensor, Tensor], step: int
+    c: Config, objective: Any, wrapped: Any, batch: Batch, step: int, only: int | None = None
 ) -> Tensor:
     """Leave the whole batch's gradient in the network, and return this process's share of loss."""
     count = WORLD * math.ceil(c.batch_size / WORLD / c.micro_batch)
-    mine = objective.micro_batches(*batch, step, count, c.seed)[RANK::WORLD]
+    mine = objective.micro_batches(*batch, step, count, c.seed)[RANK::WORLD][:only]
     torch.manual_seed(runtime.seeded(c.seed, step, RANK).initial_seed())  # for dropout
     device, parts = objective.net.head.weight.device, []
-    precision = runtime.pick_precision(c.precision, device)
+    precision = runtime.pick_precision(c.precision, device, c.cpu_bf16)
     for micro_batch in mine:
-        with wrapped.no_sync() if WORLD > 1 and micro_batch is not mine[-1] else nullcontext():
+        with (
+            wrapped.no_sync()
+            if wrapped is not objective and micro_batch is not mine[-1]
+            else nullcontext()
+        ):
             with runtime.autocast(device, precision):
                 loss = wrapped(*micro_batch)
             (loss * WORLD).backward()  # DDP averages over processes, and we want their sum
@@ -99,36 +105,26 @@ def accumulate(
     return torch.stack(parts).sum()
 
 
-@torch.no_grad()
-def validate(
-    model: loading.Model, net: Any, encoder: Encoder | None, batch: tuple[Tensor, Tensor]
-) -> dict[str, Any]:
-    """The plain loss, under the same noise every time, for the averaged and the raw weights."""
-    c = replace(model.config, ctr_lambda=0, curriculum=False, curriculum_steps=0, compile=False)
-    count = math.ceil(len(batch[0]) / c.micro_batch)
+def validate(model: loading.Model, net: Any, encoder: Any, batch: Batch) -> dict[str, Any]:
+    return scoring.validation(model, net, batch, token_loss=token_loss, encoder=encoder)
 
-    def mean_loss(weights: Any, loss: Callable[..., Tensor] | None = None) -> float:
-        objective = model.family.objective(
-            weights, c, token_loss=token_loss, encoder=encoder, d=None
-        )
-        objective.head_loss = HeadLoss(weights.head, loss) if loss else objective.head_loss
-        parts = objective.micro_batches(*batch, 0, count, "validation")
-        with runtime.autocast(model.device, model.precision):
-            return float(sum(objective(*part) for part in parts))
 
-    row = {"val_loss": mean_loss(model.net), "val_loss_raw": mean_loss(net.eval())}
-    net.train()
-    if hasattr(
-        model.family, "nelbo_for"
-    ):  # from the NELBO itself, as an added loss need not bound the likelihood
-        nats = mean_loss(model.net, model.family.nelbo_for(c))
-        size = max(1, int(scoring.byte_counts(model.tokenizer, batch[0]).sum()))
-        row["nelbo_ppl"] = math.exp(min(nats, 700))
-        row["bits_per_byte"] = nats / math.log(2) * batch[0].numel() / size
-    quick = c.preset == "tiny" or model.device.type == "cuda"
-    flags = model.family.example(model, *(v[0] for v in batch)) if c.conditional else {}
-    sampler = sample.Sampler(num_samples=1, steps=64 if quick else 4, **flags)
-    return row | {"sample": next(sample.samples(model, sampler, label=None)).text}
+def rehearsal(c: Config, net: Any) -> Callable[..., None]:
+    """The loop's step on random tokens and latents, given how many micro-batches to take."""
+    x = torch.randn(c.micro_batch, c.length, c.channels).to(net.head.weight)
+    parts = {"token_loss": token_loss, "encoder": lambda ids, _: x[: len(ids)], "d": None}
+    objective = families.of(c).objective(net, c, **parts).to(x.device)
+    tokens = torch.randint(c.vocab_size, (c.batch_size, c.length))
+    optimisers, average = optim.optimisers(net, c.lr, c.muon_lr, c=c), copy.deepcopy(net)
+
+    def step(only: int | None = None) -> None:
+        accumulate(c, objective, objective, (tokens, tokens >= 0), 0, only)
+        nn.utils.clip_grad_norm_(objective.parameters(), c.clip)
+        optim.step(optimisers, lr_scale=1e-3)
+        optim.update_average(average, net, 1, c.ema_decay)
+        objective.zero_grad()
+
+    return step
 
 
 def frozen_parts(
@@ -149,14 +145,17 @@ class Run:
     def __init__(self, c: Config, start: dict[str, Any], corpus: Corpus, device: torch.device):
         self.config, self.tokens = c, training_data.tokenise(c, start, corpus)
         self.rows = training_data.training_rows(c, self.tokens)
-        self.held_out = training_data.validation_rows(c, self.tokens)
+        self.held_out = training_data.validation_rows(c, self.tokens, start.get("vocabulary"))
         self.kept, self.encoder = frozen_parts(c, start, self.tokens, device)
+        self.asked = start.get("asked", {})  # saved in place of what suited this machine
         earlier = start.get("trained_on", [None] if c.init_from else [])
         own = data.extent(self.tokens)
         self.kept["trained_on"] = earlier if own in earlier else [*earlier, own]
 
         torch.manual_seed(c.seed)
         self.net = loading.build(c).to(device)
+        if c.unigram_init and "unigram_init" in families.of(c).FLAGS:
+            training_data.start_at_unigrams(self.net.head, self.tokens)
         average = copy.deepcopy(self.net).eval().requires_grad_(False)
         tokenizer = loading.tokenizer_for(c, self.kept.get("vocabulary"))
         precision = runtime.pick_precision(c.precision, device)
@@ -168,7 +167,9 @@ class Run:
         self.objective = self.ema.family.objective(self.net, c, **parts)
         # Empty, unless somebody has added a loss with parameters of its own.
         self.learnt_loss = self.objective._modules.get("loss") or nn.Module()
-        self.optimisers = optim.optimisers(self.net, c.lr, c.muon_lr, self.learnt_loss.to(device))
+        self.optimisers = optim.optimisers(
+            self.net, c.lr, c.muon_lr, self.learnt_loss.to(device), c=c
+        )
 
         if "model" in start:
             loading.restore(self.net, start["model"], c.init_from or c.out_dir)
@@ -178,7 +179,8 @@ class Run:
             optimiser.load_state_dict(copy.deepcopy(state))
 
     def save(self, step: int) -> None:
-        state = {"config": asdict(self.config), "step": step, "tokens": self.tokens.digest}
+        state = {"config": asdict(self.config) | self.asked, "step": step}
+        state |= {"tokens": self.tokens.digest}
         state |= {"model": self.net.state_dict(), "ema": self.ema.net.state_dict(), **self.kept}
         state |= {"optimisers": [optimiser.state_dict() for optimiser in self.optimisers]}
         state |= {"loss": self.learnt_loss.state_dict(), "family": self.ema.family.KIND}
@@ -186,12 +188,17 @@ class Run:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    c, start = run_setup.from_flags(cli.parse(Config, argv, __doc__, config.preset_values))
-    device = runtime.training_device(c.device, c.precision)
-    corpus = Corpus(c.data, c.text_column, source_column=c.source_column)
+    flags = cli.parse(Config, argv, __doc__, config.preset_values)
+    c, start = run_setup.from_flags(flags)
+    device, corpus = runtime.training_device(c.device, c.precision), of_run(c)
     run_setup.announce(c, corpus, device)
-    with run_setup.locked_folder(c):
-        train(c, start, corpus, device)
+    start["asked"] = {"micro_batch": c.micro_batch, "compile": c.compile}
+    with runtime.flushing(c.flush_denormals):
+        c, seconds = run_setup.rehearsed(c, start.get("step", 0), device, rehearsal)
+        if not run_setup.too_long(c, flags, seconds):
+            with run_setup.locked_folder(c):
+                return train(c, start, corpus, device)
+    main([*(sys.argv[1:] if argv is None else argv), "--preset=tiny"])
 
 
 legacy.keep_names(__name__)

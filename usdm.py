@@ -44,6 +44,11 @@ def stratified_times(n: int, generator: Generator) -> Tensor:
     return T_MIN + (1 - T_MIN) * (torch.arange(n, device=u.device) + u) / n
 
 
+def bell(u: Tensor, sharpness: float) -> Tensor:
+    """Uniform times to bell-shaped ones. Reweighting the NELBO over time keeps its optimum."""
+    return (1 - (1 - u) ** (1 / sharpness)).sqrt()
+
+
 def corrupt(x: Tensor, alpha: Tensor, K: int, generator: Generator) -> Tensor:
     """Keep each token with probability alpha, else redraw it (perhaps as itself)."""
     keep = torch.rand(x.shape, generator=generator, device=x.device) < alpha
@@ -114,6 +119,26 @@ def sedd_loss(log_score: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Te
     return -dalpha / (K * alpha) * entropy.masked_fill(one_hot(z, K), 0).sum(-1)
 
 
+def steady_noise(
+    schedule: Schedule, draws: int, B: int, L: int, generator: Generator
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """To estimate a bound: times (B,), the places that noise hits (B, L), and weights (B,).
+
+    Near t = 0 a hit is rare and costs 1 / t, which makes plain draws noisy. Here the pair of t and
+    the number of hits is drawn, stratified, in proportion to its likely cost, which the weight
+    undoes. The mean over the draws of weight * loss is the bound.
+    """
+    t = T_MIN + (1 - T_MIN) * (torch.arange(1024).double() + 0.5) / 1024
+    (alpha, dalpha), hits = schedule(t), torch.arange(L + 1)[:, None]
+    chance = torch.distributions.Binomial(L, 1 - alpha).log_prob(hits).exp().flatten() / len(t)
+    cost = (0.1 - dalpha / (1 - alpha) * hits / L).flatten()
+    for stratum in range(draws):
+        u = (torch.randperm(B, generator=generator) + torch.rand(B, generator=generator)) / B
+        pair = draw(chance * cost, (stratum + u) / draws)
+        hit = torch.rand(B, L, generator=generator).argsort() < hits[pair // len(t)]
+        yield t[pair % len(t)], hit, chance @ cost / cost[pair]
+
+
 def reverse_step(ratio: Tensor, z: Tensor, k: Tensor) -> Tensor:
     """Bayes' rule: q(z | j) for a token that survives with chance k, times q_s(j) / q_t(z)."""
     K = ratio.shape[-1]
@@ -143,7 +168,7 @@ def sharpen(logits: Tensor, temperature: float = 1.0, top_p: float = 1.0) -> Ten
         logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)
     if top_p < 1:
         p, order = logits.softmax(-1).sort(-1, descending=True)
-        outside = p.cumsum(-1) - p >= top_p
+        outside = p.cumsum(-1) - p >= max(top_p, 1e-30)
         logits = logits.masked_fill(outside.scatter(-1, order, outside), -torch.inf)
     return logits
 
@@ -288,6 +313,36 @@ def greedy_tail(
                 new = torch.where(given[moving], old, new)
             z = z.index_copy(0, moving, new)
             moving = moving[(new != old).any(-1)]
+        yield z
+
+
+def from_scores(log_score: Tensor, z: Tensor, alpha: float) -> Tensor:
+    """Logits, from scores. A score is h / h[z], and h sums to K, which gives h and so p."""
+    K = log_score.shape[-1]
+    h = K * log_score.masked_fill(one_hot(z, K), 0).softmax(-1)
+    return (h - (1 - alpha)).clamp(min=1e-3 * (1 - alpha)).log()
+
+
+def corrector(
+    logits: Callable[[Tensor, slice], Tensor],
+    z: Tensor,
+    passes: int,
+    generators: Sequence[Generator],
+    given: Tensor,
+    stride: int = 4,
+) -> Iterator[Tensor]:
+    """Gibbs steps: redraw every stride-th token from `logits(z, places)`, and yield z each pass.
+
+    The NELBO's best network gives each token's law given the others, so redrawing one token from it
+    leaves the law of the text as it is. That is shown, with a corrector, in "Uniform Diffusion
+    Models Revisited" (Gourevitch et al.). Tokens a few places apart are nearly as safe.
+    """
+    for index in range(passes):
+        at, z = slice(index % stride, None, stride), z.clone()
+        law = as_float64(logits(z, at)).softmax(-1)
+        u = [torch.rand(law.shape[1], dtype=torch.float64, generator=g) for g in generators]
+        new = draw(law, to_device(torch.stack(u), law.device)).to(z.device)
+        z[:, at] = z[:, at].where(given[:, at], new)
         yield z
 
 

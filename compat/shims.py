@@ -8,7 +8,7 @@ import config
 import families
 import train
 from families import elf, paired, uniform
-from nanodlm import optim, sampler
+from nanodlm import optim, run_setup, sampler
 
 TRAINING, SAMPLING = (
     {f.name for f in dataclasses.fields(c)} for c in (config.Config, sampler.Sampler)
@@ -55,3 +55,11 @@ def uniform_batch(model: Any, s: Any, indices: range, seen: Any) -> list[sampler
 
 def update(optimisers: Iterable[Any], warmth: float) -> None:
     optim.step(optimisers, warmth)
+
+
+def fitting_micro_batch(c: config.Config, memory: int) -> int:
+    """The preset's, halved until twice the activations, and a flow's noise, leave 2 GB spare."""
+    rows, noise = c.micro_batch, 4 * c.batch_size * c.length * c.channels * Config.flow.__get__(c)
+    while rows > 1 and run_setup.least_memory(c, 2 * rows) + noise + 2**31 > memory:
+        rows //= 2
+    return rows

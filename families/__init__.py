@@ -11,10 +11,11 @@ Every family has
 
 and, where it applies,
     objective(net, c, **parts)       the training loss; see `Uniform` for its two methods
-    nll(model, x)                    nats a row: the negative log-likelihood, or a bound on it
+    nll(model, x, draws, seed)       nats a row: the negative log-likelihood, or a bound on it
     configure(given, flags)          its own defaults, in place of the plain presets
     check(c, s)                      refuses a sampler that it cannot run
-    SAMPLER                          its own defaults for a sampler
+    defaults(model, s)               its own defaults for a sampler
+    example(model, ...), figures     the flags of the log's sample; more figures for the log
     rows(c, tokens, validation)      its own layout of rows
     encoder(c, kept, tokens, device) tokens to latents, for training
     decode(model, s, state, ...)     latents to tokens
@@ -30,6 +31,8 @@ FAMILIES = {  # --loss -> module
     "flow on pairs": "paired",
     "langflow": "langflow",
     "plaid": "plaid",
+    "masked": "masked",
+    "ar": "autoregressive",
 }
 
 

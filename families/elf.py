@@ -10,7 +10,7 @@ import ace
 import config
 import flow_sc
 from config import Config
-from model import ELF
+from model import ELF, unmixed
 from nanodlm import checkpoint, data, latents, legacy, loading, runtime, training_data
 from nanodlm.chunked_head import HeadLoss
 from nanodlm.latents import Encoder
@@ -37,6 +37,8 @@ def configure(given: dict[str, Any], flags: dict[str, Any]) -> Config:
     elif not c.t5:  # so that lambda means what it does in ELF's units
         c.ace_scale = given.get("ace_scale", (c.channels / 512) ** 0.5)
     if c.t5 and given == flags:  # not a fine-tune
+        if c.tokenizer != "gpt2":
+            raise ValueError("T5 has its own tokenizer: drop --tokenizer, or use --encoder=table")
         if not c.fit_vocab:
             c.vocab_size = flags.get("vocab_size", config.T5["vocab_size"])
             if c.vocab_size != config.T5["vocab_size"]:
@@ -64,7 +66,7 @@ def encoder(c: Config, kept: dict[str, Any], tokens: data.Tokens, device: torch.
     """Makes the table or the projection in `kept`, if it is not there yet."""
     if not c.t5:
         if "table" not in kept:
-            text = torch.tensor(tokens.train[: 2**24].astype(int))
+            text = torch.tensor(tokens.train[: 2**24].astype("int64"))
             kept["table"] = latents.table(text, c.vocab_size, c.channels, runtime.seeded("table"))
         table = kept["table"].float().to(device)
         return lambda ids, mask: latents.encode(table, ids, mask if mask.ndim == 3 else None)
@@ -76,7 +78,7 @@ def encoder(c: Config, kept: dict[str, Any], tokens: data.Tokens, device: torch.
         kept["projection"] = latents.components(found, c.channels)
     if lines.recut:
         return latents.encoder(kept, device)
-    held_out = training_data.validation_rows(c, tokens)
+    held_out = training_data.validation_rows(c, tokens, kept.get("vocabulary"))
     ids, mask = map(torch.cat, zip(lines.spread(len(lines)), held_out))
     key = loading.tokenizer_for(c, kept.get("vocabulary")).name
     key += checkpoint.digest(kept["projection"])
@@ -89,7 +91,8 @@ class Flow(nn.Module):
         super().__init__()
         self.net, self.config, self.encoder, self.d = net, c, encoder, d
         self.trunk: Any = runtime.compiled(net.forward) if c.compile else net.forward
-        self.head_loss = HeadLoss(net.head, flow_sc.decoder_loss, bool(c.compile))
+        head_loss = HeadLoss(net.head, flow_sc.decoder_loss, bool(c.compile))
+        self.head_loss = unmixed(net.head.weight)(head_loss)
 
     def draw(self, mask: Tensor, generator: Generator) -> tuple[int, tuple[Tensor, ...]]:
         """How many tokens are scored, and everything random about the batch."""

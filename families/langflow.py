@@ -18,7 +18,7 @@ from families import elf
 from model import DiT
 from nanodlm import runtime
 from nanodlm.loading import Model
-from nanodlm.sampler import Sampler, template
+from nanodlm.sampler import Sampler, templates
 
 KIND, ABOUT, FRAMED = "flow", "a flow over token embeddings", False
 FLAGS = elf.STEERING | {"prompt"}
@@ -90,10 +90,10 @@ def embeddings(model: Model) -> Tensor:
     return model.net.table()
 
 
-def holder(model: Model, s: Sampler) -> Callable[[Tensor], Tensor]:
+def holder(model: Model, s: Sampler, indices: range = range(1)) -> Callable[[Tensor], Tensor]:
     """For a flow over token embeddings: puts the prompt's own into an estimate."""
-    wanted = template(model, s).to(model.device)
-    given, clean = (wanted >= 0)[:, None], model.embeddings()[wanted.clamp(min=0)]
+    wanted = templates(model, s, indices).to(model.device)
+    given, clean = (wanted >= 0)[..., None], model.embeddings()[wanted.clamp(min=0)]
     return lambda x_hat: clean.to(x_hat).where(given.to(x_hat.device), x_hat)
 
 
@@ -102,12 +102,13 @@ def states(
 ) -> Iterator[flow_sc.State]:
     generators = [runtime.seeded(s.seed, i, device=model.device) for i in indices]
     noise = elf.noise_source(model, s, generators)
-    return model.net.sample(model, noise, s.total_steps(model), feedback, holder(model, s))
+    hold = holder(model, s, indices)
+    return model.net.sample(model, noise, s.total_steps(model), feedback, hold)
 
 
-def decode(model: Model, s: Sampler, state: flow_sc.State, *_: Any) -> Tensor:
+def decode(model: Model, s: Sampler, state: Any, x: Tensor, indices: range = range(1)) -> Tensor:
     """Any pass names the tokens."""
-    wanted = template(model, s).to(model.device)
+    wanted = templates(model, s, indices).to(model.device)
     return wanted.where(wanted >= 0, model(state.z, state.p, state.t)[1])
 
 

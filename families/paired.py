@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import flow_sc
 from config import Config
 from families import elf
 from nanodlm import data, latents
+from nanodlm.cli import say
 from nanodlm.corpus import Corpus
 from nanodlm.loading import Model
 from nanodlm.sampler import Sampler
@@ -45,7 +47,7 @@ def laid_out(
         parts.append(
             ([SOURCE] * len(source) + [TARGET] * len(target) + [PADDING] * padding)[: c.length]
         )
-    return torch.tensor(np.array(tokens, int)), torch.tensor(parts)
+    return torch.tensor(np.array(tokens, np.int64)), torch.tensor(parts)
 
 
 class Pairs(data.Sequences):
@@ -59,6 +61,10 @@ class Pairs(data.Sequences):
         self.starts = pairs[(pairs[:, 0] >= tokens.held_out_from) == validation]
         if not len(self):
             raise ValueError(f"{c.data} has too few pairs to validate on: add --eval_size=0")
+        source, target = np.diff(self.starts).T - [[1], [0]]
+        long = (source > c.source_length) | (source.clip(max=c.source_length) + target > c.length)
+        if long.any():
+            say(f"note: {long.sum():,} of {len(self):,} pairs are cut by --length, --source_length")
 
     def pair(self, row: int) -> tuple[list[int], list[int]]:
         start, middle, end = self.starts[row]
@@ -91,24 +97,31 @@ def example(model: Model, tokens: Tensor, parts: Tensor) -> dict[str, Any]:
     return SAMPLER | {"prompt": model.tokenizer.decode(tokens[parts == SOURCE].tolist())}
 
 
+def defaults(model: Model, s: Sampler) -> dict[str, Any]:
+    return SAMPLER | ({"num_samples": len(sources(s))} if s.sources else {})
+
+
 def check(c: Config, s: Sampler) -> None:
-    if bool(s.prompt) == bool(s.sources) or "<gap" in s.prompt:
+    if bool(s.prompt) == bool(s.sources) or "<gap" in "".join(s.prompts):
         raise ValueError("this flow is conditional: give --sources, or --prompt with no gap")
     if s.ace_lambda and not s.direction:
         raise ValueError("a conditional flow has no plain samples to find d in: give --direction")
 
 
 def sources(s: Sampler) -> list[str]:
-    return (
-        read_sources(s.sources, s.source_column, Corpus(s.sources).key())
-        if s.sources
-        else [s.prompt]
-    )
+    if not s.sources:
+        return s.prompts
+    stamps = [(p.stat().st_size, p.stat().st_mtime_ns) for p in Corpus(s.sources).files]
+    return read_sources(s.sources, s.source_column, repr((Path.cwd(), stamps)))
 
 
 @functools.lru_cache(1)
 def read_sources(name: str, column: str, content: str) -> list[str]:
-    if not (found := [source for (source,) in Corpus(name).cells(column)]):
+    """An empty row keeps its place, so that sample i is always that of row i."""
+    found = [source for (source,) in Corpus(name).cells(column, every=True)]
+    while found and not found[-1]:
+        found.pop()
+    if not found:
         raise ValueError(f"{name} holds no sources: give one a line, or one a row")
     return found
 
@@ -117,7 +130,7 @@ def source_rows(model: Model, s: Sampler, indices: range) -> tuple[Tensor, Tenso
     """Tokens, and where the source is, (B, L). Sample i has source i, and then they come round."""
     texts = sources(s)
     rows = [(data.encode_long(model.tokenizer, texts[i % len(texts)]), ()) for i in indices]
-    if not all(source for source, _ in rows):
+    if not any(map(str.strip, texts)):
         raise ValueError(f"{model.name} is conditional: give it text in --prompt or --sources")
     tokens, parts = laid_out(rows, model.config, model.tokenizer.eos)
     return tokens.to(model.device), (parts == SOURCE).to(model.device)
@@ -136,6 +149,10 @@ def states(
     model: Model, s: Sampler, indices: range, feedback: flow_sc.Feedback
 ) -> Iterator[flow_sc.State]:
     x, source = source_latents(model, s, indices)
+    texts, most = sources(s), model.config.source_length
+    for i in indices:
+        if len(data.encode_long(model.tokenizer, texts[i % len(texts)])) > most:
+            say(f"note: source {i % len(texts) + 1} is cut to its first {most} tokens")
     x = x * (s.cfg != 0)  # an ignored source is hidden from the decoder too
     net = conditional.guided(model, x, source, s.cfg)
     for state in elf.states(model, s, indices, feedback, net):
@@ -143,8 +160,10 @@ def states(
 
 
 def decode(model: Model, s: Sampler, state: flow_sc.State, x: Tensor, *indices: range) -> Tensor:
-    """Given the samples' indices, only what follows each source, padded with the end of text."""
+    """Given the samples' indices, only what follows each source. An empty one gets nothing."""
     tokens = elf.decode(model, s, state, x)
     for row, source in zip(tokens, source_rows(model, s, *indices)[1] if indices else []):
-        row[:] = row.masked_fill(source, model.tokenizer.eos).roll(-int(source.sum()))
+        row[:] = row.masked_fill(source | ~source.any(), model.tokenizer.eos).roll(
+            -int(source.sum())
+        )
     return tokens

@@ -24,14 +24,15 @@ def save(path: Path, content: Mapping[str, Any]) -> None:
         torch.save({"format": FORMAT, **content}, file)
 
 
-def read(path: Path) -> Any:
+def read(path: Path, verify: bool = True) -> Any:
     """Anything that torch.save wrote, if it holds only tensors and plain values."""
     if not path.is_file():
         raise FileNotFoundError(f"no file {path}: check the path")
     damaged = f"{path} is damaged, cut short or is not a PyTorch file: copy or download it again"
     with path.open("rb") as file:
         try:
-            whole = zipfile.ZipFile(file).testzip() is None  # torch.load skips these checksums
+            archive = zipfile.ZipFile(file)
+            whole = not verify or archive.testzip() is None  # torch.load skips these checksums
         except (zipfile.BadZipFile, zlib.error, OSError, ValueError, RuntimeError, EOFError):
             whole = False
     if not whole:

@@ -8,12 +8,15 @@ Shapes: features (..., d); each of the loss's other arguments broadcasts to (...
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+import usdm
 
 CPU_ROWS, GPU_ROWS = 128, 1024  # compiled, a loss holds far fewer copies, so it takes 4 times more
 
@@ -31,41 +34,63 @@ class MaskedGather(torch.overrides.TorchFunctionMode):
 
 
 class HeadLoss:
-    """`HeadLoss(head, loss)(features, *args)` is `loss(head(features), *args).sum()`."""
+    """`HeadLoss(head, loss)(features, *args)` is `loss(head(features), *args).sum()`.
 
-    def __init__(self, head: nn.Linear, loss: Callable[..., Tensor], compile: bool = False) -> None:
+    `part` is one term of the loss, whose sum each call leaves in `last_part`.
+    """
+
+    def __init__(
+        self, head: nn.Linear, loss: Callable[..., Tensor], compile: bool = False, part: Any = None
+    ) -> None:
         def total(logits: Tensor, *args: Tensor) -> Tensor:
-            return loss(logits[:, : head.out_features], *args).sum()
+            logits = logits[:, : head.out_features]
+            whole = loss(logits, *args).sum()
+            return torch.stack([whole, part(logits.detach(), *args).sum() if part else whole])
 
-        def fusible(logits: Tensor, *args: Tensor) -> Tensor:
-            with MaskedGather():
-                return total(logits, *args)
+        def with_sums(logits: Tensor, *args: Tensor) -> tuple[Tensor, Tensor]:
+            with MaskedGather() if compile else nullcontext():
+                sums = total(logits, *args)
+            return sums[0], sums
 
         self.head, self.total = head, total
         self.rows = (GPU_ROWS if head.weight.is_cuda else CPU_ROWS) * (4 if compile else 1)
-        self.both = torch.func.grad_and_value(fusible if compile else total)
+        self.both: Any = torch.func.grad(with_sums, has_aux=True)
         if compile:
             self.both = torch.compile(self.both, fullgraph=True, dynamic=False)
+
+    def prefer(self, derived: Callable[..., tuple[Tensor, Tensor]], *args: Tensor) -> None:
+        """Use a gradient derived by hand if it is the loss's own on these arguments, (N,) each.
+
+        So an added or edited loss is never passed over.
+        """
+        shape = len(args[0]), self.head.out_features
+        logits = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0)).double()
+        pairs = zip(self.both(logits, *args), derived(logits.clone(), *args))
+        if all(torch.allclose(a.double(), b, 1e-6, 1e-10) for a, b in pairs):
+            self.both = derived
 
     def __call__(self, features: Tensor, *args: Tensor) -> Tensor:
         args = tuple(arg.expand(features.shape[:-1]).flatten() for arg in args)
         features = features.flatten(0, -2)
         weight: Tensor = self.head.weight
-        bias: Tensor = self.head.bias
+        bias: Tensor = weight.new_zeros(len(weight)) if self.head.bias is None else self.head.bias
         if torch.is_autocast_enabled(features.device.type):
             # Tensor cores want a multiple of 64 outputs. `total` cuts the extra ones off again.
-            dtype, extra = torch.get_autocast_dtype(features.device.type), -len(weight) % 64
+            dtype = torch.get_autocast_dtype(features.device.type)
+            extra = 0 if features.is_cpu else -len(weight) % 64
             features, bias = features.to(dtype), F.pad(bias, (0, extra))
             weight = F.pad(weight, (0, 0, 0, extra))
         chunks = list(zip(*(tensor.split(self.rows) for tensor in (features, *args))))
-        if torch.is_grad_enabled() and not self.learns(features, args):
-            return Chunked.apply(features, weight, bias, self.both, chunks)
 
         def total(rows: Tensor, *rest: Tensor) -> Tensor:
             return self.total(F.linear(rows, weight, bias), *rest)
 
-        # Autograd reaches any parameter, at the price of making each chunk's logits twice.
-        return torch.stack([checkpoint(total, *c, use_reentrant=False) for c in chunks]).sum()
+        if torch.is_grad_enabled() and not self.learns(features, args):
+            sums = Chunked.apply(features, weight, bias, self.both, chunks).expand(2)
+        else:  # autograd reaches any parameter, at the price of making each chunk's logits twice
+            sums = torch.stack([checkpoint(total, *c, use_reentrant=False) for c in chunks]).sum(0)
+        self.last_part = sums[1].detach()
+        return sums[0]
 
     def learns(self, features: Tensor, args: tuple[Tensor, ...]) -> bool:
         """Whether anything but the logits needs a gradient, as a loss's own parameter does."""
@@ -85,7 +110,7 @@ class Chunked(torch.autograd.Function):
         weight, bias = weight.to(features.dtype), bias.to(features.dtype)
         for rows, *args in chunks if len(features) else []:
             d_logits, value = both(F.linear(rows, weight, bias), *args)
-            total += value
+            total = total + value
             d_features.append(d_logits @ weight)
             d_bias += d_logits.sum(0, dtype=d_bias.dtype)
             if rows.dtype == d_weight.dtype:
@@ -97,4 +122,30 @@ class Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * scale for gradient in ctx.saved_tensors), None, None
+        return *(gradient * scale.sum() for gradient in ctx.saved_tensors), None, None
+
+
+def nelbo_gradient(
+    ctr_lambda: float, logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What autograd gives for Eq. 12 plus ctr_lambda times Eq. 8, in a few passes over (N, K).
+
+    With p the softmax and g = p + (1 - alpha) / (K alpha), Eq. 12 depends on p only through the sum
+    of log g, and through g at z and at x. Each log g_j has the slope r_j = p_j / g_j in log p_j.
+    """
+    wide, alpha, dalpha = usdm.at_least_float32(logits, alpha, dalpha)
+    K, clean, places = wide.shape[-1], z == x, torch.stack([z, x], 1)
+    rho, rate, p = usdm.odds(alpha, K), -dalpha / (K * alpha), wide.softmax(-1)
+    penalty = -(clean * usdm.pick(p, x).clamp(min=1e-37).log()) * ctr_lambda
+    g = torch.add(p, ((1 - alpha) / (K * alpha))[:, None], out=wide)
+    r, (g_z, g_x) = p / g, g.gather(1, places).T
+    spread, jump = rho.where(clean, 1), (1 / rho - 1) * ~clean  # the weights of two of the terms
+    constant = torch.where(clean, (K - 1) * rho, -1 / rho) * rho.log() - spread * K / (1 - alpha)
+    value = 1 / (alpha * g_z) + spread * (K * g_z.log() - g.log_().sum(-1)) + constant
+    value = rate * (value + jump * (g_z / g_x).log()) + penalty
+
+    at_z = rate * (K * spread + jump - 1 / (alpha * g_z)) * usdm.pick(r, z)
+    at_x = -rate * jump * usdm.pick(r, x) - ctr_lambda * clean.to(rate)
+    slope = r.mul_(-(rate * spread)[:, None]).scatter_add_(1, places, torch.stack([at_z, at_x], 1))
+    slope.addcmul_(p, slope.sum(-1, keepdim=True), value=-1)  # back through the softmax
+    return slope.to(logits.dtype), torch.stack([value.sum(), penalty.sum()])

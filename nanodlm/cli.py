@@ -12,10 +12,12 @@ import io
 import linecache
 import os
 import re
+import shlex
+import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from tqdm import tqdm
 
@@ -25,7 +27,7 @@ from nanodlm.show import printable
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # by torchrun
 PATHS = {"out_dir", "out", "gif", "direction", "ckpt", "init_from", "data", "texts", "sources"}
-PATHS |= {"scorer", "cola_model"}
+PATHS |= {"scorer", "cola_model", "val_data", "tokenizer"}
 COMMANDS = ("train", "sample", "probe", "bench", "export")
 EXTRAS = {
     "transformers": "hub",
@@ -35,6 +37,7 @@ EXTRAS = {
     "rouge_score": "metrics",
     "matplotlib": "plot",
     "PIL": "plot",
+    "tensorboard": "tensorboard",
     "wordfreq": "metrics",
     "mauve": "metrics",
     "sacrebleu": "metrics",
@@ -77,12 +80,21 @@ def parse(
             options = {"type": boolean, "nargs": "?", "const": True, "metavar": "True|False"}
         default = "" if field.default in (None, "") else f" [{field.default}{note(field.name)}]"
         text = (helps.get(field.name, "") + default).replace("%", "%%")
-        parser.add_argument(f"--{field.name}", help=text, **options)
-    return checked(settings, vars(parser.parse_args(argv)))
+        parser.add_argument(f"--{field.name}", help=text, action="append", **options)
+    given = vars(parser.parse_args(argv))  # the last of a repeated flag counts, but --texts add up
+    for name in sorted(
+        name for name in given.keys() & PATHS - {"texts"} if len({*given[name]}) > 1
+    ):
+        say(f"note: only the last --{name} counts")
+    return checked(settings, {k: ",".join(v) if k == "texts" else v[-1] for k, v in given.items()})
 
 
 def checked(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
+    kinds = get_type_hints(settings)
     for name, value in given.items():
+        given[name] = value = value.tolist() if hasattr(value, "tolist") else value  # from NumPy
+        if get_origin(kinds.get(name)) is Literal and value not in get_args(kinds[name]):
+            raise ValueError(f"--{name}={value}: give {' or '.join(get_args(kinds[name]))}")
         if name in PATHS:  # a shell leaves the ~ in --flag=~/x alone
             given[name] = ",".join(map(os.path.expanduser, os.fspath(value).split(",")))
         if type(value) in (int, float):
@@ -99,6 +111,25 @@ def say(message: str) -> None:
     """Progress goes to standard error, so that standard output holds only results."""
     if RANK == 0:
         tqdm.write(printable(message), file=sys.stderr)
+
+
+def idle(flags: Iterable[str], acts: object, names: str, when: str) -> None:
+    """Unless `acts`, says of each of these flags that was given that it does nothing."""
+    for name in set(flags) & set(names.split()) if not acts else ():
+        say(f"note: --{name} has no effect {when}")
+
+
+def quoted(*words: str) -> str:
+    """As this system's shell reads them."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def shortage(error: BaseException) -> str:
+    """What was lacking, if it was "memory" or a "compiler"."""
+    if isinstance(error, MemoryError) or re.search("out of memory|t allocate mem", str(error)):
+        return "memory"
+    backend = any(kind.__name__ == "ShortenTraceback" for kind in type(error).__mro__)  # torch's
+    return "compiler" if backend or re.search("CxxCompiler|C compiler|triton", str(error)) else ""
 
 
 def refusal(error: BaseException) -> bool:
@@ -128,10 +159,10 @@ def run(main: Callable[[], None]) -> None:
         if isinstance(error, ModuleNotFoundError):
             if (extra := EXTRAS.get(str(error.name).split(".")[0])) is None:
                 raise
-            message += f": in the nanoDLM checkout, run pip install '.[{extra}]'"
-        elif isinstance(error, MemoryError) or re.search("out of memory|t allocate mem", message):
+            message += f': in the nanoDLM checkout, run pip install ".[{extra}]"'
+        elif shortage(error) == "memory":
             message = "out of memory: lower --micro_batch to train, or --batch_size to sample"
-        elif re.search("InvalidCxxCompiler|C compiler|working triton", message):
+        elif shortage(error) == "compiler":
             message = "torch.compile found no working compiler: add --compile=False"
         elif not (isinstance(error, OSError) or refusal(error)):
             raise

@@ -99,14 +99,24 @@ def hub_rows(hub: Hub, bookmark: Bookmark | None = None) -> Iterator[tuple[Any, 
 
 
 def picked(rows: Iterable[tuple[Any, str]], columns: Iterable[str]) -> Iterator[tuple[str, ...]]:
-    return (tuple(cell(row, name, place).strip() for name in columns) for row, place in rows)
+    """The first column is a source."""
+    named = list(zip(columns, ["source_column", "text_column"]))
+    return (tuple(cell(row, c, place, flag).strip() for c, flag in named) for row, place in rows)
+
+
+def under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Every file once, through links too."""
+    for path in sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path)):
+        if path.resolve() not in seen:
+            seen.add(path.resolve())
+            yield from under(path, seen) if path.is_dir() else [path]
 
 
 def own_output(file: Path, given: Path) -> bool:
     """Whether a search of the folder `given` has strayed into out/, or onto a run's log."""
     ours = Path("out").resolve(), Path("out/cache").resolve()
     inner = file.relative_to(given).parents[:-1]
-    log = file.name == "log.jsonl" and file.with_name("ckpt.pt").exists()
+    log = file.name in ("log.jsonl", "config.json") and file.with_name("ckpt.pt").exists()
     name = file.name.partition(".")[0]  # a probe's rows lie beside its settings
     probed = kind(file) in (".json", ".jsonl") and file.with_name(f"{name}.settings.json").exists()
     return (file != given and (log or probed)) or any(
@@ -117,8 +127,9 @@ def own_output(file: Path, given: Path) -> bool:
 class Corpus:
     """What --data names. Making one checks the name and reads nothing.
 
-    `first_release` reads as that did, for its runs: fewer kinds of file, and no markers. With a
-    `source_column`, each row is two documents: its source, and then its text.
+    With a `source_column`, each row is two documents: its source, and then its text. With `lines`,
+    each line of a plain file is a document. For runs of earlier releases, `first_release` reads
+    fewer kinds of file and no markers, and `links=False` passes over links to folders.
     """
 
     def __init__(
@@ -127,23 +138,26 @@ class Corpus:
         column: str = "text",
         first_release: bool = False,
         source_column: str = "",
+        lines: bool = False,
+        links: bool = True,
     ) -> None:
-        self.first_release, self.source_column = first_release, source_column
+        self.first_release, self.source_column, self.lines = first_release, source_column, lines
+        column = "text" if source in SHIPPED else column
         path = SHIPPED.get(source, Path(source).expanduser())
         self.source, self.column, self.hub = source, column, NAMED.get(source)
         self.files: list[Path] = []
         self.ignored: list[Path] = []
-        self.parts = several(source, column) if len(split_names(source)) > 1 else []
+        self.parts = several(source, column, lines) if len(split_names(source)) > 1 else []
         if self.parts:
             self.source = ",".join(part.source for part in self.parts)
         if self.hub or self.toy or self.parts:
             return
         if source and path.exists():
             self.source = source if source in SHIPPED else str(path.resolve())
-            found = sorted(path.glob("**/*")) if path.is_dir() else [path]
-            for file in found:
+            found = under(path, {path.resolve()}) if links else path.glob("**/*")
+            for file in sorted(found) if path.is_dir() else [path]:
                 hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-                known = kind(file) in SUFFIXES or (file == path and not kind(file))
+                known = kind(file) in SUFFIXES or file == path
                 known = file.suffix.lower() in FIRST_SUFFIXES if first_release else known
                 wanted = known and not (hidden or own_output(file, path))
                 if not file.is_dir():
@@ -169,14 +183,14 @@ class Corpus:
     def key(self) -> str:
         """Changes whenever the files' content does. A hub data set is known by its name."""
         digest = hashlib.sha256(repr((self.column, self.hub and self.hub[:4])).encode())
-        digest.update(self.source_column.encode())
+        digest.update(self.source_column.encode() + b"lines" * self.lines)
         for part in self.parts:
             digest.update(part.key().encode())
         if self.toy:
             digest.update(repr(fables.stories()).encode())
         for path in self.files:
             with path.open("rb") as file:
-                digest.update(kind(path).encode())
+                digest.update(kind(path).replace(".tsv", "tabs").encode())
                 digest.update(hashlib.file_digest(file, "sha256").digest())
                 if kind(path) not in TABLES and file.tell() and not self.first_release:
                     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -189,60 +203,51 @@ class Corpus:
             more = f" and {len(self.ignored) - 10} more" if len(self.ignored) > 10 else ""
             say(f"not read, being hidden, our own output or of another kind: {names}{more}")
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """Each text with its other columns. Here every line of a .txt file is a text."""
+    def table(self, column: str, plain: Any, bookmark: Bookmark | None = None) -> Iterator[tuple]:
+        """Each row, and its place. `plain(path)` gives the texts of a file that is not a table."""
         self.mention_ignored()
-        for part in self.parts:
-            yield from part.rows()
         for path in self.files:
-            if kind(path) not in TABLES:
-                yield from ({"text": line.strip()} for line in readers.lines(path) if line.strip())
+            if kind(path) in TABLES:
+                yield from TABLES[kind(path)](path, column)
             else:
-                for row, place in TABLES[kind(path)](path, self.column):
-                    text = cell(row, self.column, place)
-                    yield row | {"text": text}
-        if self.hub or self.toy:
-            yield from ({"text": "".join(document)} for document in self.documents())
+                yield from (({column: text}, "") for text in plain(path))
+        if self.toy:
+            yield from (({column: story}, "fables") for story in fables.stories())
+        if self.hub:
+            yield from hub_rows(self.hub, bookmark)
 
-    def cells(self, *columns: str) -> Iterator[tuple[str, ...]]:
-        """These columns of each row that has text in them all. A plain file has one column."""
-        tables = [part.cells(*columns) for part in self.parts]
-        for path in self.files:
-            if kind(path) not in TABLES and len(columns) > 1:
-                raise ValueError(f"{path} has no columns: give pairs in a table, such as .csv")
-            plain = (({columns[0]: line}, "") for line in readers.lines(path))
-            rows = TABLES[kind(path)](path, columns[0]) if kind(path) in TABLES else plain
-            tables.append(picked(rows, columns))
-        tables += [picked(hub_rows(self.hub), columns)] if self.hub else []
-        return (cells for table in tables for cells in table if all(cells))
+    def texts(self, plain: Any, bookmark: Bookmark | None = None) -> Iterator[tuple[Any, Any, str]]:
+        """Each row, its text, and its place. A hub's text is cleaned."""
+        for part in self.parts or [self]:
+            hub = part.hub or Hub("", column=part.column)
+            for row, place in part.table(hub.column, plain, None if self.parts else bookmark):
+                text = cell(row, hub.column, place) if place else row[hub.column]
+                for pattern, replacement in hub.rules:
+                    text = re.sub(pattern, replacement, text)
+                if not hub.least_words or len(text.split()) >= hub.least_words:
+                    yield row, text, place
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Each text with its other columns."""
+        for row, text, place in self.texts(readers.texts):
+            if place or (text := text.strip()):
+                yield row | {"text": text}
+
+    def cells(self, *columns: str, every: bool = False) -> Iterator[tuple[str, ...]]:
+        """A source, or a source and its text, from `every` row or from those that have them."""
+        for part in self.parts or [self]:
+            if len(columns) > 1 and (part.toy or set(map(kind, part.files)) - TABLES.keys()):
+                raise ValueError(f"{part.source} has no columns: give pairs in a table, like .csv")
+            found = picked(part.table(columns[0], readers.lines), columns)
+            yield from found if every else filter(all, found)
 
     def documents(self, bookmark: Bookmark | None = None) -> Iterator[Iterable[str]]:
         """One for each row of a table, and one for each plain file or marker in it."""
-        self.mention_ignored()
         if self.source_column:
-            yield from (
-                [text] for pair in self.cells(self.source_column, self.column) for text in pair
-            )
-            return
-        for part in self.parts:
-            yield from part.documents()
-        for path in self.files:
-            if kind(path) not in TABLES:
-                yield from (
-                    [readers.lines(path, 2**16)] if self.first_release else readers.documents(path)
-                )
-            else:
-                rows = TABLES[kind(path)](path, self.column)
-                yield from ([cell(row, self.column, place)] for row, place in rows)
-        if self.toy:
-            yield from ([story] for story in fables.stories())
-        if self.hub:
-            for row, place in hub_rows(self.hub, bookmark):
-                text = cell(row, self.hub.column, place)
-                for pattern, replacement in self.hub.rules:
-                    text = re.sub(pattern, replacement, text)
-                if len(text.split(None, self.hub.least_words)) >= self.hub.least_words:
-                    yield [text]
+            return ([text] for pair in self.cells(self.source_column, self.column) for text in pair)
+        plain: Any = readers.lines if self.lines else readers.documents
+        plain = (lambda path: [readers.lines(path, 2**16)]) if self.first_release else plain
+        return ([t] if isinstance(t, str) else t for _, t, _ in self.texts(plain, bookmark))
 
 
 def split_names(names: str) -> list[str]:
@@ -252,8 +257,14 @@ def split_names(names: str) -> list[str]:
     return [names] if names and os.path.exists(names) else [n for n in names.split(",") if n]
 
 
-def several(sources: str, columns: str) -> list[Corpus]:
+def several(sources: str, columns: str, lines: bool = False) -> list[Corpus]:
     """Each name between commas, with one column for all or a column for each."""
     names = split_names(sources)
     each = columns.split(",") if columns.count(",") == len(names) - 1 else [columns] * len(names)
-    return list(map(Corpus, names, each))
+    return [Corpus(name, column, lines=lines) for name, column in zip(names, each)]
+
+
+def of_run(c: Any, source: str = "", **options: Any) -> Corpus:
+    """A Config's data, or another source read in the same way."""
+    how: dict[str, Any] = {"source_column": c.source_column, "lines": c.lines}
+    return Corpus(source or c.data, c.text_column, **how | options)

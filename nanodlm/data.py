@@ -10,7 +10,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -29,10 +29,11 @@ from nanodlm import files
 from nanodlm.cli import say
 from nanodlm.imports import ROOT
 
-FORMAT = 1
+FORMAT = 2  # which has four bytes a token. Where two are enough, format 1 is still written.
+THREADS = os.cpu_count() or 1
 RANKS = ROOT / "assets" / "gpt2.tiktoken"
 END = "<|endoftext|>"
-PIECE, GROUP = 2**15, 2**20  # characters for one thread, and for all threads at once
+PIECE, GROUP = 2**15, 2**18  # characters for one call, and for one thread at a time
 HELD_OUT = 0.05
 NOTE_EVERY = 30  # seconds
 OPENING = 64  # tokens by which a corpus is recognised
@@ -68,7 +69,7 @@ class BPE:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """A literal <|endoftext|> is ordinary text: only a document's end gives the id."""
-        return self.encoding.encode_ordinary_batch(texts, num_threads=os.cpu_count() or 1)
+        return list(map(self.encoding.encode_ordinary, texts))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Released DUO has a padding id after the end of text. It decodes to nothing."""
@@ -158,13 +159,16 @@ class Bookmark:
 class Draft:
     """A token file while it is written, with a note from which an interrupted one goes on."""
 
-    def __init__(self, file: BinaryIO, note: Path, last_ends: int, bookmark: Bookmark) -> None:
+    def __init__(
+        self, file: BinaryIO, note: Path, last_ends: int, bookmark: Bookmark, width: int = 2
+    ) -> None:
+        self.width = width  # bytes a token
         self.file, self.note, self.bookmark, self.noted = file, note, bookmark, time.monotonic()
         self.documents, self.count, self.digest = 0, 0, hashlib.sha256()
         self.ends = deque[int](maxlen=last_ends)
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
             earlier = json.loads(note.read_bytes())
-            file.truncate(2 * earlier["count"])
+            file.truncate(width * earlier["count"])
             file.seek(0)
             digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
             if digest.hexdigest() == earlier["digest"]:
@@ -172,7 +176,7 @@ class Draft:
                 self.ends += earlier["ends"]
                 self.count, self.digest = earlier["count"], digest
                 say(f"going on from the {self.count:,} tokens that an earlier start prepared")
-        file.truncate(2 * self.count)
+        file.truncate(width * self.count)
 
     def remaining(self, documents: Iterable[Any], limit: int) -> Iterator[Any]:
         skip = 0 if self.bookmark.place else self.documents
@@ -183,19 +187,34 @@ class Draft:
     def write(self, block: bytes, ends_document: bool) -> None:
         self.file.write(block)
         self.digest.update(block)
-        self.count += len(block) // 2
+        self.count += len(block) // self.width
         if ends_document:
             self.ends.append(self.count)
 
-    def take_note(self) -> None:
-        """Call it only when every document read so far has been written whole."""
+    def position(self) -> dict[str, Any]:
+        return {"documents": self.documents, "place": self.bookmark.tell()}
+
+    def take_note(self, position: dict[str, Any] | None = None) -> None:
+        """Call it only when every document up to that position has been written whole."""
         if time.monotonic() - self.noted >= NOTE_EVERY:
             self.file.flush()
             os.fsync(self.file.fileno())
-            note = {"documents": self.documents, "count": self.count, "ends": list(self.ends)}
-            note |= {"digest": self.digest.hexdigest(), "place": self.bookmark.tell()}
+            note = {"count": self.count, "ends": list(self.ends), "digest": self.digest.hexdigest()}
+            note |= position or self.position()
             files.write_text(self.note, json.dumps(note))
             self.noted = time.monotonic()
+
+
+def ahead(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each item and its result. Threads work on a few while the caller reads and writes others."""
+    jobs: deque[tuple[Any, Future]] = deque()
+    with ThreadPoolExecutor(THREADS) as pool:
+        for item in items:
+            jobs.append((item, pool.submit(work, item)))
+            if len(jobs) > THREADS:
+                item, job = jobs.popleft()
+                yield item, job.result()
+        yield from ((item, job.result()) for item, job in jobs)
 
 
 def prepare(
@@ -212,6 +231,10 @@ def prepare(
 
     `bookmark` is that of the documents' stream, and `expected` about how many tokens they hold.
     """
+
+    def encode(job: tuple[list[tuple[str, bool]], Any]) -> list[list[int]]:
+        return tokenizer.encode([text for text, _ in job[0]])
+
     name = hashlib.sha256(repr((key, tokenizer.name, max_docs)).encode()).hexdigest()[:16]
     folder = folder or files.cache_folder()
     path, index = folder / f"tokens-{name}.bin", folder / f"tokens-{name}.json"
@@ -220,28 +243,31 @@ def prepare(
         if (tokens := open_cache(index)) is not None:
             return tokens
         index.unlink(missing_ok=True)
-        note = path.with_suffix(".note")
+        note, wide = (
+            path.with_suffix(".note"),
+            getattr(tokenizer, "size", tokenizer.eos + 1) > 2**16,
+        )
+        dtype = np.dtype("<u4" if wide else "<u2")
         with files.replacing(path, note) as file:
-            draft = Draft(file, note, held_out_docs + 1, bookmark or Bookmark())
+            draft = Draft(file, note, held_out_docs + 1, bookmark or Bookmark(), dtype.itemsize)
             units: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "delay": 2}
             with tqdm(None, "tokenising", expected, initial=draft.count, **units) as bar:
-                for group in groups(draft.remaining(documents, max_docs)):
-                    encoded = tokenizer.encode([text for text, _ in group])
+                read = ((g, draft.position()) for g in groups(draft.remaining(documents, max_docs)))
+                for (group, position), encoded in ahead(encode, read):
                     for ids, (_, last) in zip(encoded, group):
-                        block = np.array([*ids, tokenizer.eos] if last else ids, "<u2")
-                        draft.write(block.tobytes(), last)
+                        draft.write(np.array(ids + [tokenizer.eos] * last, dtype).tobytes(), last)
                     if group and last:
-                        draft.take_note()
+                        draft.take_note(position)
                     bar.update(draft.count - bar.n)
             if draft.count == 0:
                 raise ValueError("the data holds no text: check --data and --text_column")
         count, digest = draft.count, draft.digest.hexdigest()
         by_documents = not max_docs and 0 < held_out_docs < len(draft.ends)
         split = draft.ends[0] if by_documents else count - round(HELD_OUT * count)
-        about = {"format": FORMAT, "tokenizer": tokenizer.name, "count": count}
+        about = {"format": 1 + wide, "tokenizer": tokenizer.name, "count": count}
         about |= {"held_out_from": split, "digest": digest}
         files.write_text(index, json.dumps(about))  # only now does the cache count as whole
-        return Tokens(np.memmap(path, "<u2", "r"), split, digest)
+        return Tokens(np.memmap(path, dtype, "r"), split, digest)
 
 
 def open_cache(index: Path) -> Tokens | None:
@@ -250,9 +276,10 @@ def open_cache(index: Path) -> Tokens | None:
     try:
         about, size = json.loads(index.read_bytes()), path.stat().st_size
         newer = about["format"] > FORMAT
-        whole = newer or size == 2 * about["count"]
+        whole = newer or size == 2 * about["format"] * about["count"]
         if not newer:
-            tokens = Tokens(np.memmap(path, "<u2", "r"), about["held_out_from"], about["digest"])
+            stream = np.memmap(path, f"<u{2 * about['format']}", "r")
+            tokens = Tokens(stream, about["held_out_from"], about["digest"])
             by_share = tokens.held_out_from == about["count"] - round(HELD_OUT * about["count"])
             whole = whole and (by_share or tokens.stream[tokens.held_out_from - 1] == tokens.eos)
     except FileNotFoundError:
@@ -300,22 +327,29 @@ def document_ends(stream: np.ndarray, eos: int) -> np.ndarray:
 class Sequences:
     """A stream cut into rows of one length.
 
-    Framed rows, for uniform-state models, run across documents and have the end-of-text id at both
-    ends. Otherwise, for the flow, a row stays within one document and is padded, unless packed.
+    Framed rows have the end-of-text id at both ends. Packed rows run across documents, as framed
+    ones do unless told. The others stay within one document, and are padded.
     """
 
     def __init__(
-        self, stream: np.ndarray, length: int, eos: int, framed: bool, name: str, pack: bool = False
+        self,
+        stream: np.ndarray,
+        length: int,
+        eos: int,
+        framed: bool,
+        name: str,
+        pack: bool | None = None,
     ) -> None:
         self.stream, self.length, self.eos, self.framed = stream, length, eos, framed
-        self.span = length - 2 if framed else length
+        pack = framed if pack is None else pack
+        self.span = length - framed * (1 + pack)  # unpacked, a document brings its own end
         self.recut = True  # each epoch cuts long documents at new places
         if len(stream) < self.span:
             raise ValueError(
                 f"{name} has {len(stream)} tokens and one sequence of length {length} needs "
                 f"{self.span}: give more text, or lower --length"
             )
-        if framed or pack:
+        if pack:
             self.starts = np.arange(0, len(stream) - self.span + 1, self.span)
             self.ends = np.array([len(stream)])
         else:
@@ -336,7 +370,7 @@ class Sequences:
             end = self.ends[np.searchsorted(self.ends, start, "right")]
             start = min(start + shift, max(start, end - self.span))
             text = self.stream[start : min(start + self.span, end)]
-            tokens.append(np.full(self.length, self.eos))
+            tokens.append(np.full(self.length, self.eos, np.int64))
             tokens[-1][1 if self.framed else 0 :][: len(text)] = text
             counts.append(len(text) + self.length - self.span)
         mask = torch.arange(self.length) < torch.tensor(counts)[:, None]

@@ -1,18 +1,23 @@
-"""What ACE's direction is estimated from, and whether one that was kept still holds.
+"""ACE's direction and the samples behind it: what is kept on disk, and whether it still holds.
 
 An edited ACE is told from the paper's by what it does, so that nothing kept outlives an edit.
 """
 
 import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import fields
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 import ace
 import flow_sc
 import metrics
-from nanodlm import runtime
+from nanodlm import checkpoint, files, jsonl, runtime
+from nanodlm.cli import say
+from nanodlm.loading import Model
 from nanodlm.sampler import Sample, Sampler
 
 ESTIMATION_SEED = -1  # no flag can give it, so no user's samples are those that found d
@@ -58,3 +63,47 @@ def departure(hook: flow_sc.Feedback, shift: Tensor, length: int, steps: int) ->
         plain = plain and torch.equal(p, x_hat - shift)
         digest.update(p.float().cpu().numpy().tobytes())
     return () if plain else (digest.hexdigest(),)
+
+
+def kept(
+    model: Model, s: Sampler, draw: Callable[[int], Iterable[Sample]], *rule: Any
+) -> list[Sample]:
+    """Samples, each kept on disk as it finishes. `draw(n)` gives those from number n on.
+
+    `rule` names the feedback, which stands for ACE's settings.
+    """
+    free = "num_samples", "batch_size", "steps", "ace_", "direction", "source"
+    key = [getattr(s, f.name) for f in fields(Sampler) if not f.name.startswith(free)]
+    c, where = model.config, (model.precision, model.device.type)
+    key += [s.total_steps(model), model.digest, c.loss, c.length, c.time_mean, c.noise_scale, where]
+    key += model.family.sources(s) if s.sources else []
+    key += [v.tolist() if isinstance(v, Tensor) else v for v in rule]
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    path = files.cache_folder() / f"samples-{name}.jsonl"
+    with FileLock(path.with_suffix(".lock")):
+        try:
+            rows = jsonl.read(path)
+        except ValueError:
+            say(f"{path} is damaged: drawing its samples again")
+            rows = []
+        jsonl.keep(path, len(rows))
+        for new in draw(len(rows)):
+            rows.append(
+                new._asdict() | {"pooled": None if new.pooled is None else new.pooled.tolist()}
+            )
+            jsonl.append(path, rows[-1:])
+    return [
+        Sample(row["text"], row["tokens"], row["pooled"] and torch.tensor(row["pooled"]))
+        for row in rows[: s.num_samples]
+    ]
+
+
+def found(model: Model, count: int, estimate: Callable[[], dict]) -> dict[str, Any]:
+    """The direction from that many samples: the checkpoint's, one that was kept, or a new one."""
+    if is_current(known := model.stored.get("direction", {}), count):
+        return known
+    path = files.cache_folder() / f"direction-{model.digest}-{count}.pt"
+    if not is_current(known := checkpoint.read_cache(path, "d", "samples", "repeating"), count):
+        checkpoint.save(path, known := estimate())
+        say(f"saved the direction in {path}")
+    return known

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
+
 from nanodlm.cli import RANK
 
 
@@ -62,3 +64,19 @@ def cache_folder() -> Path:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else Path(temporary().name)
+
+
+@contextmanager
+def exclusive(lock: Path, complaint: str) -> Iterator[None]:
+    try:
+        held = filelock.FileLock(lock, timeout=0).acquire()
+    except filelock.Timeout:
+        raise ValueError(complaint) from None
+    with held:
+        yield
+
+
+def require_new(**flags: str) -> None:
+    for flag, name in flags.items():
+        if name and Path(name).exists() and (Path(name).is_dir() or Path(name).stat().st_size):
+            raise ValueError(f"{name} exists: delete it, or choose another --{flag}")

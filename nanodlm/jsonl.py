@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,3 +47,16 @@ def keep(path: Path, count: int) -> None:
     if path.exists():
         lines = path.read_bytes().split(b"\n")[:-1][:count]
         os.truncate(path, sum(len(line) + 1 for line in lines))
+
+
+@contextlib.contextmanager
+def new_file(name: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A way to add rows to --out, which no other command then can. Without a name, to nowhere."""
+    if not name:
+        yield lambda row: None
+        return
+    append(path := Path(name), [])  # a path that cannot be written fails now
+    lock = Path(tempfile.gettempdir(), f"nanodlm-{zlib.crc32(bytes(path.resolve())):x}.lock")
+    with files.exclusive(lock, f"another command is writing {name}: choose another --out"):
+        files.require_new(out=name)
+        yield lambda row: append(path, [row])

@@ -43,7 +43,7 @@ MOVED = {
     "optim": {"shims": "update"},
     "probes.baselines": {"usdm": "ancestral_step"},
     "progress": {"shims": "Progress.steps"},
-    "run_setup": {"run_setup": "settle=from_flags"},
+    "run_setup": {"run_setup": "settle=from_flags", "shims": "fitting_micro_batch"},
     "sample": {
         "directions": "ESTIMATION_SEED pooled ranking estimator=estimation_settings "
         "estimation_settings",
@@ -60,6 +60,7 @@ MOVED = {
     },
     "train": {
         "chunked_head": "HeadLoss",
+        "latents": "Encoder",
         "model": "ELF DiT",
         "progress": "stop_requests read_back report",
         "run_setup": "announce claimed=locked_folder",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -40,7 +41,11 @@ def restore(net: torch.nn.Module, weights: dict[str, Tensor], name: object) -> N
     net.load_state_dict(weights)
 
 
-def tokenizer_for(c: Config, fitted: vocabulary.Vocabulary | None = None) -> data.Tokenizer:
+def tokenizer_for(c: Config, fitted: vocabulary.Vocabulary | str | None = None) -> data.Tokenizer:
+    if isinstance(fitted, str):
+        return vocabulary.Tokenizer(fitted)
+    if fitted and c.tokenizer == "chars":
+        return vocabulary.Characters(fitted)
     if fitted:
         return vocabulary.FittedT5(fitted) if c.t5 else vocabulary.Fitted(fitted)
     if c.t5:
@@ -121,7 +126,7 @@ def locate(name: str) -> Path:
     return path
 
 
-def read(name: str) -> tuple[Config, dict[str, Any]]:
+def read(name: str, verify: bool = True) -> tuple[Config, dict[str, Any]]:
     """A checkpoint's settings, and all that it holds. Released weights are converted."""
     path = locate(name)
     content: Any
@@ -136,7 +141,7 @@ def read(name: str) -> tuple[Config, dict[str, Any]]:
     elif path.with_name("gamma_bounds.pt").exists() and path.stem in families.named("plaid").PARTS:
         content = families.named("plaid").convert(path.parent)
     else:
-        content = checkpoint.read(path)
+        content = checkpoint.read(path, verify)
     if isinstance(content, dict) and not content.keys() & {"format", "config"}:
         try:
             content = pretrained.convert(content, path.parent)
@@ -153,20 +158,19 @@ def read(name: str) -> tuple[Config, dict[str, Any]]:
     return c, content
 
 
-def load(name: str, device: str = "auto", precision: str = "auto") -> Model:
+def load(name: str | Path, device: str = "auto", precision: str = "auto") -> Model:
     """The averaged weights of any checkpoint."""
     place = runtime.pick_device(device)
     precision = runtime.pick_precision(precision, place)
-    config, content = read(name)
-    if config.fit_vocab:
+    config, content = read(name := os.fspath(name))
+    if config.fit_vocab or config.tokenizer not in ("gpt2", "bytes"):
         checkpoint.require(content, Path(name), "vocabulary")
     net = build(config)
     restore(net, content["ema"], name)
     net = net.to(place).eval().requires_grad_(False)
     wanted = "step", "tokens", "trained_on", "direction", "tokenizer", "family", *FROZEN
     stored = {key: content[key] for key in wanted if key in content}
-    own = vocabulary.Tokenizer(content["tokenizer"]) if "tokenizer" in content else None
-    tokenizer = own or tokenizer_for(config, content.get("vocabulary"))
+    tokenizer = tokenizer_for(config, content.get("vocabulary") or content.get("tokenizer"))
     return Model(name, config, net, tokenizer, precision, stored)
 
 
@@ -174,7 +178,7 @@ def local_runs() -> Iterator[tuple[Path, Config, int]]:
     """Each run folder directly under out/, newest first, with its settings and step."""
     for path in sorted(Path("out").glob("*/ckpt.pt"), key=lambda path: -path.stat().st_mtime_ns):
         try:
-            config, content = read(str(path))
+            config, content = read(str(path), verify=False)
         except (ValueError, OSError) as error:
             cli.say(f"skipping {path.parent}: {error}")
             continue

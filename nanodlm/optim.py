@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from config import Config
+
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Push every singular value towards 1 with five Newton-Schulz steps. (N, rows, columns)."""
@@ -22,12 +24,14 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised. In float32: torch's Muon uses bf16, which CPUs emulate."""
 
-    def __init__(self, matrices: Iterable[Tensor], lr: float, momentum: float = 0.95) -> None:
+    def __init__(
+        self, matrices: Iterable[Tensor], lr: float, momentum: float = 0.95, decay: float = 0
+    ) -> None:
         alike: dict[torch.Size, list[Tensor]] = {}
         for matrix in matrices:  # matrices of one shape share each matmul
             alike.setdefault(matrix.shape, []).append(matrix)
         groups = [{"params": group} for group in alike.values()]
-        super().__init__(groups, {"lr": lr, "momentum": momentum})
+        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -40,27 +44,38 @@ class Muon(torch.optim.Optimizer):
             velocity = state["velocity"].lerp_(gradient, 1 - beta)
             rows, columns = matrices[0].shape
             for matrix, update in zip(matrices, orthogonalise(gradient.lerp(velocity, beta))):
+                matrix.mul_(1 - group["lr"] * self.defaults["weight_decay"])
                 matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
 
 def optimisers(
-    net: nn.Module, lr: float, muon_lr: float, *others: nn.Module
+    net: nn.Module, lr: float, muon_lr: float, *others: nn.Module, c: Config | None = None
 ) -> list[torch.optim.Optimizer]:
     """AdamW for everything or, if muon_lr is above 0, for all but the blocks' own matrices."""
-    matrices, rest = list[Tensor](), list[Tensor]()
-    for name, parameter in net.named_parameters():
+    c, matrices, groups = c or Config(), list[Tensor](), dict[tuple, list[Tensor]]()
+    for name, parameter in (
+        pair for module in (net, *others) for pair in module.named_parameters()
+    ):
         hidden = name.startswith("blocks") and parameter.ndim == 2 and "modulation" not in name
-        (matrices if muon_lr and hidden else rest).append(parameter)
-    rest += [parameter for other in others for parameter in other.parameters()]
-    adam = torch.optim.AdamW(rest, lr, weight_decay=0, fused=not rest[0].is_mps)
-    return [adam, Muon(matrices, muon_lr)] if matrices else [adam]
+        gain = c.embedding_lr if name == "embedding" else 1
+        kind = gain, c.weight_decay / gain if parameter.ndim == 2 else 0
+        (matrices if muon_lr and hidden else groups.setdefault(kind, [])).append(parameter)
+    rest = [{"params": p, "gain": gain, "weight_decay": d} for (gain, d), p in groups.items()]
+    adam = torch.optim.AdamW(rest, lr, (0.9, c.beta2), fused=not parameter.is_mps)
+    return [adam, Muon(matrices, muon_lr, decay=c.weight_decay)] if matrices else [adam]
+
+
+def lr_scale(c: Config, step: int) -> float:
+    """Up over the warm-up, level, and down over the last --lr_decay of the run."""
+    falling = (c.max_steps - step) / (c.lr_decay * c.max_steps) if c.lr_decay else 1
+    return min(1, (step + 1) / max(c.warmup_steps, 1), falling)
 
 
 def step(optimisers: Iterable[torch.optim.Optimizer], lr_scale: float) -> None:
     """One step at this share of the full rates, which also clears the gradients."""
     for optimiser in optimisers:
         for group in optimiser.param_groups:
-            group["lr"] = lr_scale * optimiser.defaults["lr"]
+            group["lr"] = lr_scale * optimiser.defaults["lr"] * group.get("gain", 1)
         optimiser.step()
         optimiser.zero_grad()
 

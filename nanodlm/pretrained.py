@@ -109,28 +109,32 @@ def from_hub(name: str) -> Iterator[bool]:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError
 
-    offline = False
+    cause, kind = "", OSError
     try:
         if not Path(name).is_dir():
             get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=5)
+    except EntryNotFoundError:
+        pass
     except Exception as error:  # the hub's clients share no narrower base class
-        offline = not isinstance(error, EntryNotFoundError)
+        if (answer := getattr(error, "response", None)) is not None:
+            cause = f"not on this machine, and the hub answered {answer.status_code}"
+        else:
+            cause, kind = "not on this machine, and the hub is out of reach", ConnectionError
     try:
-        yield offline
+        yield bool(cause)
     except (OSError, ValueError) as error:
-        cause = "not on this machine, and the hub is out of reach or has no such model"
-        raise OSError(
-            f"cannot load {name} ({cause if offline else str(error).splitlines()[0]}): "
+        raise kind(
+            f"cannot load {name} ({cause or str(error).splitlines()[0]}): "
             "check the name and the network, or give a local path"
         ) from None
 
 
-def download(name: str) -> Path:
-    """The folder that holds a release's weights."""
+def download(name: str, *files: str) -> Path:
+    """The folder that holds these files, or a release's weights."""
     from huggingface_hub import snapshot_download
 
     # The same patterns offline, where the client refuses a cache that lacks any file asked for.
-    wanted = ["config.json", "model.safetensors", "*checkpoint_*"]
+    wanted = list(files) or ["config.json", "model.safetensors", "*checkpoint_*"]
     with from_hub(name) as offline:
         return Path(snapshot_download(name, allow_patterns=wanted, local_files_only=offline))
 

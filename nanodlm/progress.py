@@ -1,14 +1,15 @@
 """A run's record and its safety: the bar, the log, checkpoints, signals and divergence."""
 
+import json
 import math
 import os
-import shlex
 import shutil
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,12 +20,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from config import Config
-from nanodlm import data, files, jsonl, run_setup, show
-from nanodlm.cli import RANK, WORLD, say
+from nanodlm import data, files, jsonl, optim, run_setup, show
+from nanodlm.cli import RANK, WORLD, quoted, say
 
 WINDOW = 20  # steps whose median is "the loss"
 RISEN = 1.25  # times the best loss so far
 RUINED = 1.25  # times an untrained network's loss
+SAVE_AFTER = 15 * 60  # seconds; a step or ten later is still within 20 minutes
 PATIENCE = 500  # steps that a spike has to recover in
 
 
@@ -61,16 +63,21 @@ def read_back(pending: list[Tensor], step: int, requests: list[int]) -> tuple[li
         dist.all_reduce(values)
         dist.all_reduce(stop, dist.ReduceOp.MAX)
     records = []
-    for number, (loss, norm) in enumerate(values.tolist(), step - len(values) + 1):
+    for number, (loss, norm, *ctr) in enumerate(values.tolist(), step - len(values) + 1):
         if not math.isfinite(loss + norm):
             raise NotFinite(f"the loss or its gradient is not finite at step {number}")
-        records.append({"step": number, "loss": loss, "grad_norm": norm})
+        records.append({"step": number, "loss": loss, "grad_norm": norm} | dict(zip(["ctr"], ctr)))
     return records, int(stop)
 
 
 def report(row: dict[str, Any]) -> str:
-    names = "val_loss", "nelbo_ppl", "bits_per_byte"
-    figures = ", ".join(f"{name} {row[name]:.4g}" for name in names if name in row)
+    figures = f"val_loss {row['val_loss']:.4g}" if "val_loss" in row else ""
+    if "bits_per_byte" in row:
+        low, high = row.get("bits_per_byte_ci", [math.nan] * 2)
+        figures += f", nelbo_ppl {row['nelbo_ppl']:.4g}, {row['bits_per_byte']:.3f} bits per byte"
+        figures += f" (95%: {low:.3f} to {high:.3f})"
+    if "clean_acc" in row:
+        figures += f"\n  keeps {row['clean_acc']:.1%} of clean tokens when 20% are corrupted"
     text = show.printable(" ".join(row["sample"].split())[:300])
     return f"step {row['step']}: {figures}\n  {text}"
 
@@ -108,7 +115,7 @@ class Guard:
 
     def remedy(self) -> str:
         good = self.refuge if self.refuge.exists() else self.refuge.with_name("ckpt.pt")
-        return f"start again with --init_from={good} and a lower --lr and --muon_lr"
+        return f"start again with {quoted(f'--init_from={good}')} and a lower --lr and --muon_lr"
 
 
 class Progress:
@@ -118,6 +125,7 @@ class Progress:
         self.config, self.save, self.validate = c, save, validate
         self.pending: list[Tensor] = []
         self.log, self.stopping = Path(c.out_dir) / "log.jsonl", 0
+        self.board: Any = None
 
     @contextmanager
     def running(self, step: int) -> Iterator["Progress"]:
@@ -126,33 +134,48 @@ class Progress:
             jsonl.keep(self.log, step)  # steps after the checkpoint are about to be taken again
             if not c.resume:
                 self.save(step)
-        self.guard = Guard(c, [row["loss"] for row in jsonl.read(self.log)] if RANK == 0 else [])
-        self.began = time.perf_counter()
+            files.write_text(self.log.with_name("config.json"), json.dumps(asdict(c), indent=1))
+            if c.tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
+
+                self.board = SummaryWriter(c.out_dir, purge_step=step + 1)
+        earlier = jsonl.read(self.log) if RANK == 0 else []
+        self.guard = Guard(c, [row["loss"] for row in earlier])
+        self.began = self.saved = time.perf_counter()
+        self.start = self.began - (earlier[-1].get("seconds", 0) if earlier else 0)
         bar = tqdm(initial=step, total=c.max_steps, unit="step", disable=RANK > 0, mininterval=1)
         with stop_requests() as self.requests, bar as self.bar:
             yield self
+        if self.board:
+            self.board.close()
         if WORLD > 1:
             dist.barrier()
             dist.destroy_process_group()
-        folder = shlex.quote(c.out_dir)
         if self.stopping:
-            say(f"saved step {self.step}; to go on: python train.py --resume --out_dir={folder}")
+            flags = quoted("--resume", f"--out_dir={c.out_dir}")
+            say(f"saved step {self.step}; to go on: python train.py {flags}")
             sys.exit(128 + self.stopping)
         if self.guard.losses:
             self.guard.check(last=True)  # also for a finished run that is resumed
             if self.guard.refuge.exists():
                 say(f"note: the loss has risen; {self.guard.refuge} is from before that")
-        say(f"done; to sample: python sample.py --ckpt={folder}")
+        say(run_setup.next_commands(c))
 
     def due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self.config.max_steps
 
-    def record(self, loss: Tensor, grad_norm: Tensor) -> None:
+    @property
+    def overdue(self) -> bool:
+        """By the clock. The log must be on disk before a checkpoint is."""
+        return not self.pending and time.perf_counter() - self.saved > SAVE_AFTER
+
+    def record(self, loss: Tensor, grad_norm: Tensor, ctr: Tensor | None = None) -> None:
         """Rows wait for up to ten steps, as reading a number back makes the host wait for a GPU."""
         c = self.config
         self.step += 1
-        self.pending.append(torch.stack([loss, grad_norm / WORLD]))
-        if not (loss.is_cpu or any(map(self.due, (10, c.save_every, c.eval_every)))):
+        self.pending.append(torch.stack([loss, grad_norm / WORLD, *([] if ctr is None else [ctr])]))
+        urgent = WORLD == 1 and (self.requests or time.perf_counter() - self.saved > SAVE_AFTER)
+        if not (loss.is_cpu or urgent or any(map(self.due, (10, c.save_every, c.eval_every)))):
             return
         try:
             rows, self.stopping = read_back(self.pending, self.step, self.requests)
@@ -162,22 +185,36 @@ class Progress:
         status = f"loss {rows[-1]['loss']:.3f}, {speed:,.0f} tokens/s"
         self.bar.set_postfix_str(status + run_setup.usage(c, speed / WORLD, loss.device), False)
         self.bar.update(len(rows))
+        for row in rows:
+            row |= {"lr": c.lr * optim.lr_scale(c, row["step"] - 1)}
+            row |= {"seconds": round(time.perf_counter() - self.start, 2)}
+            row |= {"tokens": row["step"] * c.batch_size * c.length}
+            self.plot(row)
         if RANK == 0:
             self.guard.losses += [row["loss"] for row in rows]
             jsonl.append(self.log, rows)
         self.pending, self.began = [], time.perf_counter()
+
+    def plot(self, row: dict[str, Any]) -> None:
+        for name, value in row.items() if self.board else ():
+            if isinstance(value, str):  # indented, so that it is not read as Markdown
+                self.board.add_text(name, f"    {value!r}", row["step"])
+            elif name != "step" and not isinstance(value, list):
+                self.board.add_scalar(name, value, row["step"])
 
     def checkpoint(self) -> None:
         if RANK == 0:
             data.require_intact()
             self.guard.before_saving()
             self.save(self.step)
+            self.saved = time.perf_counter()
             self.guard.check(last=False)
 
     def add(self, validate: Callable[[], dict[str, Any]]) -> None:
         """Joins a validation's figures to the last row."""
         if RANK == 0:
             rows = jsonl.read(self.log)
-            rows[-1] |= validate()
+            rows[-1] |= (found := validate())
             jsonl.write(self.log, rows)
+            self.plot(found | {"step": self.step})
             say(report(rows[-1]))

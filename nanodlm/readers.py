@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
@@ -62,13 +63,18 @@ def documents(path: Path) -> Iterator[Iterable[str]]:
         yield (text for _, text in group)
 
 
-def cell(row: Any, column: str, place: str) -> str:
+def texts(path: Path) -> Iterator[str]:
+    """A plain file's documents, if it has markers, and otherwise its lines."""
+    return map("".join, documents(path)) if any(END in s for s in lines(path)) else lines(path)
+
+
+def cell(row: Any, column: str, place: str, flag: str = "text_column") -> str:
     if not isinstance(row, dict):
         raise ValueError(f'{place} is not an object: write each row as {{"{column}": "..."}}')
     if column not in row:
         column = next((name for name in row if name.lower() == column.lower()), column)
     if column not in row:
-        remedy = "set --text_column, or remove any lines above a table's header"
+        remedy = f"set --{flag}, or remove any lines above a table's header"
         raise ValueError(f"{place} has no {column!r}, only {list(row)}: {remedy}")
     if not isinstance(row[column], str) or re.search("[\ud800-\udfff]", row[column]):
         raise ValueError(f"{place} has {row[column]!r:.30} for text: mend or remove that row")
@@ -98,7 +104,7 @@ def json_rows(path: Path, column: str = "text") -> Iterator[tuple[Any, str]]:
         yield {column: row} if isinstance(row, str) else row, f"{path}, item {number}"
 
 
-def csv_rows(path: Path, column: str = "text") -> Iterator[tuple[Any, str]]:
+def csv_rows(path: Path, column: str = "text", quoting: Any = 0) -> Iterator[tuple[Any, str]]:
     csv.field_size_limit(2**31 - 1)
     # Where the comma is the decimal mark, spreadsheets put semicolons between columns.
     first = next((line for line in lines(path) if line.strip()), "")
@@ -107,7 +113,7 @@ def csv_rows(path: Path, column: str = "text") -> Iterator[tuple[Any, str]]:
     mark = (
         "\t" if kind(path) == ".tsv" else next(fitting, max(headers, key=lambda m: len(headers[m])))
     )
-    reader, header = csv.reader(lines(path), delimiter=mark, strict=True), None
+    reader, header = csv.reader(lines(path), delimiter=mark, quoting=quoting, strict=True), None
     remedy = f"separate columns with {mark!r}, and quote text that holds one or a quote"
     try:
         for values in reader:
@@ -124,6 +130,21 @@ def csv_rows(path: Path, column: str = "text") -> Iterator[tuple[Any, str]]:
                 yield dict(zip(header, values)), place
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}; {remedy}") from None
+
+
+def tsv_rows(path: Path, column: str = "text") -> Iterator[tuple[Any, str]]:
+    """A spreadsheet quotes its cells. In most other such files a quote is just text."""
+    counts = {}
+    for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_NONE:
+        with suppress(ValueError):
+            counts[quoting] = sum(1 for _ in csv_rows(path, column, quoting))
+    if len(set(counts.values())) > 1:
+        joined, plain = counts.values()
+        raise ValueError(
+            f"{path} has {plain} rows if its quotes are text, and {joined} if they enclose cells "
+            "of several lines: save it as .csv or .jsonl"
+        )
+    return csv_rows(path, column, next(iter(counts), csv.QUOTE_NONE))
 
 
 def parquet_rows(path: Path, column: str = "text") -> Iterator[tuple[Any, str]]:
@@ -143,7 +164,7 @@ TABLES: dict[str, Callable[..., Iterator[tuple[Any, str]]]] = {
     ".ndjson": jsonl_rows,
     ".json": json_rows,
     ".csv": csv_rows,
-    ".tsv": csv_rows,
+    ".tsv": tsv_rows,
     ".parquet": parquet_rows,
 }
 SUFFIXES = (".txt", ".md", *TABLES)

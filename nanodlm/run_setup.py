@@ -1,52 +1,96 @@
 """From train.py's flags to the run that they mean: a new one, a fine-tune, or one to resume."""
 
+import gc
 import hashlib
+import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from datetime import timedelta
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 import config
 import families
 from config import Config
-from nanodlm import checkpoint, fables, loading, runtime
-from nanodlm.cli import RANK, WORLD, say
-from nanodlm.corpus import Corpus
+from nanodlm import checkpoint, cli, data, fables, files, loading, runtime, vocabulary
+from nanodlm.cli import RANK, WORLD, idle, quoted, say
+from nanodlm.corpus import Corpus, of_run
 
 # These change nothing about the weights, so they are left out of a folder's name.
-UNNAMED = config.FREE - {"max_steps", "data"} | {"preset", "loss"}
-TOKENS_AN_HOUR = 3600 * 10**6
+UNNAMED = config.FREE - {"max_steps", "data", "lr_decay"} | {"preset", "loss"}
+TOKENS_AN_HOUR = 3600 * 10**6  # that one core prepares
+WEEK = 7 * 24 * 3600
 # Dense bf16 operations a second, from the makers' data sheets. The first match counts.
-PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "4090": 165e12}
+PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12}
+PEAK_FLOPS |= {"H200": 989e12, "A100": 312e12, "4090": 165e12}
 
 
 def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     """The run's settings, and the checkpoint that it starts from, if any."""
     device = runtime.pick_device(flags.get("device", "auto"))
-    if "data" in flags:
-        flags = flags | {"data": Corpus(flags["data"], flags.get("text_column", "text")).source}
+    flags = flags | {
+        k: Corpus(flags[k]).source for k in ("data", "val_data") if flags.get(k) is not None
+    }
     if flags.get("resume"):
         return resumed(flags)
     if flags.get("init_from"):
         c, start = fine_tuned(flags)
     else:
-        preset = "paper" if device.type == "cuda" else "tiny"
-        c, start = config.resolve({"preset": preset} | flags), {}
-    if device.type == "cuda" and "micro_batch" not in flags:
-        memory = torch.cuda.get_device_properties(device).total_memory
-        c.micro_batch = fitting_micro_batch(c, memory)
+        c, start = fresh({"preset": "paper" if device.type == "cuda" else "tiny"} | flags)
+    mention_idle(c, flags)
     c.out_dir = c.out_dir or str(Path("out") / folder_name(c, flags))
     return c, start
 
 
+def fresh(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
+    """With --tokenizer, K is the size of what it holds."""
+    if (c := config.resolve(flags)).tokenizer == "gpt2":
+        return c, {}
+    if clash := flags.keys() & {"vocab_size", "fit_vocab"}:
+        raise ValueError(f"--tokenizer={c.tokenizer} has a size of its own: drop --{min(clash)}")
+    start: dict[str, Any] = {}
+    if c.tokenizer == "chars":
+        texts = (
+            islice(of_run(c, n).documents(), c.max_docs or None)
+            for n in {c.data, c.val_data or c.data}
+        )
+        start["vocabulary"] = vocabulary.alphabet(chain(*texts))
+        size = len(start["vocabulary"])
+    elif c.tokenizer != "bytes":
+        start["vocabulary"] = vocabulary.described(c.tokenizer)
+        size = vocabulary.Tokenizer(start["vocabulary"]).size
+    return config.resolve(flags | {"vocab_size": size if start else 257, "fit_vocab": False}), start
+
+
+def mention_idle(c: Config, flags: dict[str, Any]) -> None:
+    plain = c.data in ("andersen", "fables") and not c.val_data
+    by_hand = runtime.pick_device(c.device).type == "cpu" and not c.compile
+    idle(flags, c.ctr_lambda, "ctr_scale", "without --ctr_lambda")
+    idle(flags, c.curriculum, "curriculum_steps", "without --curriculum")
+    idle(flags, c.attractor_weight, "direction pool_padding", "without --attractor_weight")
+    idle(flags, c.eval_size, "eval_every val_data", "with --eval_size=0")
+    idle(flags, not c.init_from, "local_init open_init unigram_init", "with --init_from")
+    idle(flags, not plain, "text_column lines", f"on {c.data}")
+    idle(flags, by_hand, "closed_form clean_stride", "unless a CPU trains, without --compile")
+
+
+def implied(name: str, c: Config, flags: dict[str, Any]) -> bool:
+    """Whether the flag only says what would hold without it, both alone and beside the others."""
+    plain = {"preset": c.preset, "loss": c.loss}
+    with suppress(ValueError):
+        others = config.resolve(plain | {k: v for k, v in flags.items() if k != name})
+        return flags[name] == getattr(config.resolve(plain), name) == getattr(others, name)
+    return False
+
+
 def folder_name(c: Config, flags: dict[str, Any]) -> str:
-    usual = asdict(config.resolve({"preset": c.preset, "loss": c.loss}))
-    changed = {k: v for k, v in sorted(flags.items()) if k not in UNNAMED and v != usual[k]}
+    changed = {k: flags[k] for k in sorted(flags.keys() - UNNAMED) if not implied(k, c, flags)}
     full = "-".join([c.preset, c.loss, *(f"{k}={v}" for k, v in changed.items())])
     parts = (f"{k}={Path(v).stem if isinstance(v, str) else v}" for k, v in changed.items())
     name = re.sub(r"[^\w.=-]", "_", "-".join([c.preset, c.loss, *parts]))[:80]
@@ -55,7 +99,8 @@ def folder_name(c: Config, flags: dict[str, Any]) -> str:
 
 def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
     source, content = loading.read(flags["init_from"])
-    if families.of(source) is not families.of(replace(source, loss=flags.get("loss", source.loss))):
+    both = source, replace(source, loss=flags.get("loss", source.loss))
+    if len({(families.of(c), families.named("uniform").scores(c)) for c in both}) > 1:
         raise ValueError(f"{flags['init_from']} is a {source.loss} model: drop --loss")
     for name in sorted(config.INHERITED & flags.keys()):
         if flags[name] != getattr(source, name):
@@ -64,6 +109,8 @@ def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
             )
     names = asdict(source).keys() - config.FREE - config.marked("fresh")
     names = names - config.marked("data") if "data" in flags else names | config.marked("data")
+    if flags.get("source_column"):  # pairs have rows of their own
+        names -= {"pack"}
     c = config.resolve(flags, {name: getattr(source, name) for name in names})
     if source.ctr_lambda and "ctr_lambda" not in flags:
         say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={source.ctr_lambda}")
@@ -98,6 +145,8 @@ def resumed(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
         )
     c = replace(replace(c, **flags), out_dir=str(folder))
     config.check(c, flags)
+    if c.max_steps < content["step"]:
+        raise ValueError(f"{folder} is at step {content['step']}: give a larger --max_steps")
     return c, content
 
 
@@ -105,8 +154,8 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
     """Say what is about to happen, or refuse it, before anything is downloaded."""
     if c.batch_size % WORLD:
         raise ValueError(f"--batch_size={c.batch_size} must be a multiple of {WORLD} processes")
-    least = least_memory(c, min(c.micro_batch, c.batch_size))
-    remedy = "lower --micro_batch, --length, --width or --depth"
+    least = least_memory(c, 1 if device.type == "cuda" else min(c.micro_batch, c.batch_size))
+    remedy = "use --preset=tiny, or lower --micro_batch, --length, --width or --depth"
     runtime.require_memory(least, device, "this run", remedy)
     with torch.device("meta"):
         count = sum(p.numel() for p in loading.build(c).parameters())
@@ -118,10 +167,10 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
         downloads.append(f"{hub.id}, {size} (--max_docs limits it)")
     say(f"data {c.data}; to download, unless cached: {'; '.join(downloads) or 'nothing'}")
     if corpus.hub and corpus.hub.tokens and not c.max_docs:
+        hours = corpus.hub.tokens / TOKENS_AN_HOUR / min(data.THREADS, 8)
         say(
-            f"unless cached, it is tokenised before the first step: about "
-            f"{corpus.hub.tokens / TOKENS_AN_HOUR:.1f} hours at a million tokens a second. Ctrl-C "
-            "keeps what is done, and --max_docs=100000 takes an eightieth as long"
+            f"unless cached, it is tokenised first: about {hours:.1f} hours on these cores, if the "
+            "network keeps up. Ctrl-C keeps what is done; --max_docs=100000 takes an eightieth"
         )
     if corpus.toy:
         say(fables.NOTE)
@@ -142,31 +191,88 @@ def locked_folder(c: Config) -> Iterator[None]:
         return
     path = Path(c.out_dir) / "ckpt.pt"
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path.with_name(".lock"), timeout=0).acquire()
-    except filelock.Timeout:
-        raise ValueError(f"a run is training in {c.out_dir}: choose another --out_dir") from None
-    with lock:
+    complaint = f"a run is training in {c.out_dir}: choose another --out_dir"
+    with files.exclusive(path.with_name(".lock"), complaint):
         if not c.resume and path.exists():
-            earlier = loading.read(str(path))[1]
+            earlier = loading.read(str(path), verify=False)[1]
             if earlier["step"] > 0 or "optimisers" not in earlier:
                 raise ValueError(f"{path} exists: add --resume, or choose another --out_dir")
         yield
+
+
+def timed(c: Config, device: torch.device, rehearsal: Callable[..., Callable]) -> float:
+    """Seconds a step, from its first two micro-batches."""
+    _spare = torch.empty(2**28 * (device.type == "cuda"), device=device)  # 1 GB, for T5 and DDP
+    step = rehearsal(c, loading.build(c).to(device))
+    count = math.ceil(c.batch_size / WORLD / c.micro_batch)
+    step(2)  # compiles, and makes the optimiser's state
+    one = runtime.seconds(partial(step, 1), device)
+    two = runtime.seconds(partial(step, 2), device) if count > 1 else one
+    return one + (count - 1) * max(two - one, 0)
+
+
+def rehearsed(
+    c: Config, first: int, device: torch.device, rehearsal: Callable
+) -> tuple[Config, float]:
+    """Settings under which the real step runs here, on random tokens, and the run's seconds."""
+    insisting, troubles = c.compile, ["", "memory", "compiler"]
+    c = replace(c, compile=device.type == "cuda" if c.compile is None else c.compile)
+    say("rehearsing a step" + ", which is compiled first" * bool(c.compile))
+    while True:
+        trouble, message, seconds = "", "in another process", 0.0
+        try:
+            seconds = timed(c, device, rehearsal)
+        except Exception as error:  # torch has no one class for either
+            if not (trouble := cli.shortage(error)):
+                raise
+            message = str(error).strip().partition("\n")[0][:200]
+        gc.collect()
+        torch.cuda.empty_cache()
+        trouble = troubles[int(runtime.agreed(troubles.index(trouble), device))]
+        rows = min(c.micro_batch, c.batch_size // WORLD)
+        if trouble == "memory" and rows > 1:
+            c.micro_batch = rows // 2
+            say(f"{rows} rows at once do not fit: trying --micro_batch={c.micro_batch}")
+        elif trouble == "compiler" and c.compile and not insisting:
+            c.compile = False
+            say(f"torch.compile does not work here, so the run is eager and slower ({message})")
+        elif trouble:
+            remedy = "lower --length or --width" if trouble == "memory" else "drop --compile"
+            raise ValueError(f"no {trouble} for this run ({message}): {remedy}")
+        else:
+            break
+    speed = c.batch_size * c.length / (seconds := runtime.agreed(seconds, device))
+    length = timedelta(seconds=round(seconds * (c.max_steps - first)))
+    say(f"{speed:,.0f} tokens/s{usage(c, speed / WORLD, device)}: the steps need about {length}")
+    return c, length.total_seconds()
+
+
+def too_long(c: Config, flags: dict[str, Any], seconds: float) -> bool:
+    chosen = "preset" in flags or c.resume or c.init_from
+    if slow := seconds > WEEK and c.preset == "paper" and not chosen:
+        say("that is over a week, so the tiny preset is taken: give --preset=paper to insist")
+    return slow
+
+
+def next_commands(c: Config) -> str:
+    """To sample a finished run, and to train the one that shows what CTR-Reg did."""
+    best = getattr(families.of(c), "ADVICE", {}).get(c.loss, "").split()
+    lines = [f"done; to sample: python sample.py {quoted(f'--ckpt={c.out_dir}', *best)}"]
+    if c.ctr_lambda:
+        usual = asdict(config.resolve({"preset": c.preset, "loss": c.loss}))
+        same = {"out_dir", "resume", "ctr_lambda", "ctr_scale", "compile", "micro_batch"}
+        same |= set() if c.tokenizer == "gpt2" else {"vocab_size", "fit_vocab"}
+        flags = {"preset": c.preset, "loss": c.loss}
+        flags |= {k: v for k, v in asdict(c).items() if v != usual[k] and k not in same}
+        words = (f"--{name}={value}" for name, value in flags.items())
+        lines.append(f"to compare: python train.py {quoted(*words)} --ctr_lambda=0")
+    return "\n".join(lines)
 
 
 def least_memory(c: Config, rows: int) -> int:
     """A low estimate, in bytes: five float32 copies of the weights, and the activations."""
     state = 20 * c.width * (12 * c.width * c.depth + c.vocab_size)
     return state + c.length * (32 * rows * c.width * c.depth + 32 * c.batch_size)
-
-
-def fitting_micro_batch(c: Config, memory: int) -> int:
-    """The preset's, halved until twice the activations, and a flow's noise, leave 2 GB spare."""
-    rows = c.micro_batch
-    noise = 4 * c.batch_size * c.length * c.channels * ("channels" in families.of(c).FLAGS)
-    while rows > 1 and least_memory(c, 2 * rows) + noise + 2**31 > memory:
-        rows //= 2
-    return rows
 
 
 def flops_per_token(c: Config) -> float:
@@ -178,7 +284,9 @@ def flops_per_token(c: Config) -> float:
 
 
 def share_of_peak(c: Config, tokens_per_second: float, name: str) -> float | None:
-    peak = next((value for key, value in PEAK_FLOPS.items() if key in name), None)
+    peak = next(
+        (v for key, v in PEAK_FLOPS.items() if re.search(rf"\b{key}\b(?! Lap)", name)), None
+    )
     return peak and tokens_per_second * flops_per_token(c) / peak
 
 

@@ -4,7 +4,9 @@ import functools
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,14 +37,33 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def pick_precision(name: str, device: torch.device) -> str:
-    """bf16 on a GPU that has it. Most CPUs only emulate it, up to 100 times slower."""
+def pick_precision(name: str, device: torch.device, on_cpu: bool = False) -> str:
+    """bf16 on a GPU that has it; and with `on_cpu`, on a CPU that gains by it."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if name == "bf16" and device.type != "cpu" and not native:
         raise ValueError(f"{device} has no bf16: use --precision=float32")
     if name == "auto":
-        return "bf16" if native else "float32"
+        return "bf16" if native or (on_cpu and device.type == "cpu" and bf16_pays()) else "float32"
     return name
+
+
+@functools.cache
+def bf16_pays() -> bool:
+    """A CPU that has it multiplies several times faster. One that emulates it is far slower."""
+    ones = torch.ones(256, 256)
+    products = (functools.partial(torch.mm, m, m) for m in (ones, ones.bfloat16()))
+    wide, narrow = (min(seconds(product, ones.device) for _ in range(20)) for product in products)
+    return 2 * narrow < wide
+
+
+@contextmanager
+def flushing(denormals: bool) -> Iterator[None]:
+    """A CPU is very slow with numbers under 1e-38. Threads started from now on inherit this."""
+    torch.set_flush_denormal(denormals)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def training_device(name: str, precision: str) -> torch.device:
@@ -56,10 +77,27 @@ def training_device(name: str, precision: str) -> torch.device:
 
 
 def across_processes(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    agreed(0, device)  # which joins them
+    return module if WORLD == 1 else torch.nn.parallel.DistributedDataParallel(module)
+
+
+def agreed(value: float, device: torch.device) -> float:
+    """The largest of the processes' values."""
     if WORLD == 1:
-        return module
-    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    return torch.nn.parallel.DistributedDataParallel(module)
+        return value
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    values = torch.tensor(float(value), device=device)
+    torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MAX)
+    return float(values)
+
+
+def seconds(work: Callable[[], Any], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - start
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

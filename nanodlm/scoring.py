@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import families
 import metrics
 from config import Config
-from nanodlm import data, files, pretrained, runtime, show
+from nanodlm import data, files, pretrained, runtime, sampler, show
 from nanodlm.corpus import Corpus
 from nanodlm.loading import Model
-from nanodlm.sampler import Sample, Sampler
+from nanodlm.sampler import Sample, Sampler, template
 
 REAL_TEXTS = 4000
 
@@ -38,16 +40,28 @@ def counted_tokens(c: Config, found: Sequence[Any]) -> list[list[int]]:
 
 def byte_counts(tokenizer: Any, rows: torch.Tensor) -> torch.Tensor:
     """The bytes of text that each row of tokens writes. An end of text writes none."""
+    if not hasattr(tokenizer, "pieces"):
+        texts = (tokenizer.decode(row[row != tokenizer.eos].tolist()) for row in rows)
+        return torch.tensor([len(text.encode()) for text in texts])
     sizes = torch.tensor([len(piece) for piece in tokenizer.pieces()])
     sizes[tokenizer.eos] = 0
     return sizes[rows].sum(1)
+
+
+def likelihood(model: Model, x: Tensor, draws: int, seed: object = 0) -> dict[str, Any]:
+    """Of rows x. The intervals resample rows, so they hold the luck of both text and noise."""
+    nats = model.family.nll(model, x, draws, seed).double().numpy()
+    row = metrics.estimate("nelbo_ppl", nats / x.shape[1])
+    row = {name: np.exp(np.minimum(value, 700)).tolist() for name, value in row.items()}
+    pairs = np.stack([nats / np.log(2), byte_counts(model.tokenizer, x).numpy()], 1)
+    return row | metrics.estimate("bits_per_byte", pairs, metrics.ratio)
 
 
 def summary(found: list[Sample], scorer: pretrained.Scorer | None, precision: str = "auto") -> str:
     texts = [sample.text for sample in found]
     totals = text_nll(texts, scorer, scorer.device, precision) if scorer else None
     row = metrics.summary(texts, [sample.tokens for sample in found], totals=totals)
-    parts = [f"{row['n']} samples"]
+    parts = [f"{row['n']} sample{'s' * (row['n'] != 1)}"]
     if row["skipped"]:
         parts.append(f"{row['skipped']} too short to score")
     if row["skipped"] < row["n"]:
@@ -63,8 +77,9 @@ def real_text(c: Config, words: int) -> tuple[str, list[str]]:
     """A name, and passages of about that many words: of the training data, if it is at hand."""
     passages = []
     try:
-        corpus = Corpus(c.data, c.text_column)
-        for document in islice([] if corpus.hub else corpus.documents(), REAL_TEXTS):
+        corpus = Corpus(c.data, c.text_column, lines=c.lines)
+        local = [part.documents() for part in corpus.parts or [corpus] if not part.hub]
+        for document in islice(chain(*local), REAL_TEXTS):
             text = "".join(islice(document, REAL_TEXTS)).split()
             cuts = (text[start : start + words] for start in range(0, len(text), words))
             passages += [" ".join(cut) for cut in cuts if len(cut) >= 0.8 * words]
@@ -77,18 +92,37 @@ def real_text(c: Config, words: int) -> tuple[str, list[str]]:
     return "Andersen's tales", real_text(Config(data="andersen"), words)[1]
 
 
-def marked(text: str) -> str:
+def marked(text: str, spans: show.Spans | None = None) -> str:
+    """Its repeats, or else these spans: in colour on a terminal, and otherwise in brackets."""
     if sys.stderr.isatty():
-        return show.coloured(show.repeats(text))
-    words = (f" [{word.strip()}]" if mark else word for word, mark in show.repeats(text))
-    return show.printable("".join(words).replace("] [", " "))
+        return show.coloured(spans or show.repeats(text))
+    return show.printable(show.bracketed(spans or show.repeats(text)))
+
+
+def record(model: Model, s: Sampler, number: int, sample: Sample) -> dict[str, Any]:
+    """A sample's row in --out."""
+    sources = model.family.sources(s) if s.sources else []
+    source = {"source": sources[number % len(sources)]} if sources else {}
+    return {"text": sample.text, "tokens": sample.tokens} | source
+
+
+def display(model: Model, s: Sampler, sample: Sample, live: bool) -> None:
+    text = sample.text.rstrip() if s.prompt or s.repair else sample.text.strip()
+    print(
+        show.coloured(show.repeats(text)) if live else show.printable(text), end="\n\n", flush=True
+    )
+    if s.repair:
+        before = template(model, s).tolist()[1:-1]
+        spans = show.changes(model.tokenizer.decode, before, sample.tokens[1:-1])
+        count = sum(mark for _, mark in spans)
+        print(f"{count} of {len(spans)} changed: {marked(text, spans).strip()}", file=sys.stderr)
 
 
 def report(c: Config, plain: list[str], steered: list[str]) -> str:
     worst = max(range(len(plain)), key=lambda index: metrics.seq_rep(plain[index]))
     lines = [f"\nSample {worst + 1} repeats most without ACE (repeats are marked):"]
     lines += [marked(plain[worst]), "\nThe same seed with ACE:", marked(steered[worst]), ""]
-    name, real = real_text(c, max(4, int(np.median([len(text.split()) for text in plain]))))
+    name, real = real_text(c, max(4, int(np.median([len(metrics.words(text)) for text in plain]))))
     for label, texts in ("without ACE", plain), ("with ACE", steered), (name, real):
         repetition = [metrics.seq_rep(text) for text in texts]
         entropy = np.mean([metrics.entropy(text.split()) for text in texts])
@@ -110,9 +144,14 @@ class Watcher:
         self.first = self.step = int(hasattr(model.family, "decode"))  # a flow has no step 0
         self.drawn, self.recording = 0, True
 
+    def decode(self, tokens: list[int]) -> str:
+        """A token that is not yet written is a blank."""
+        runs = ((known, list(run)) for known, run in groupby(tokens, lambda token: token >= 0))
+        return "".join(self.model.tokenizer.decode(r) if ok else " _" * len(r) for ok, r in runs)
+
     def __call__(self, tokens: Tensor) -> None:
         now = tokens[0].tolist()
-        spans = show.changes(self.model.tokenizer.decode, self.before or now, now)
+        spans = show.changes(self.decode, self.before or now, now)
         kind = "greedy step" if self.step > self.greedy_after else "step"
         changed = sum(old != new for old, new in zip(self.before, now))
         title = f"{self.model.name}, {kind} {self.step} of {self.steps}: {changed} changed"
@@ -129,3 +168,34 @@ class Watcher:
         chosen = torch.linspace(0, len(self.frames) - 1, min(len(self.frames), 128)).round()
         with files.replacing(path) as file:
             show.save_gif(file, [self.frames[int(index)] for index in chosen])
+
+
+@torch.no_grad()
+def validation(
+    model: Model, net: Any, batch: tuple[Tensor, Tensor], **parts: Any
+) -> dict[str, Any]:
+    """The plain loss of the averaged and of the raw weights, the bound, and a sample."""
+    c, family, step = model.config, model.family, model.stored.get("step", 0)
+    plain = replace(c, ctr_lambda=0, curriculum_steps=0, time_bell=0, clean_stride=1, compile=False)
+    row: dict[str, Any] = {}
+    if hasattr(family, "nll"):
+        row = likelihood(model, batch[0], 4 if step == c.max_steps else 1, (c.seed, step))
+
+    def mean_loss(weights: Any) -> float:
+        objective = family.objective(weights, plain, d=None, **parts)
+        micro = objective.micro_batches(*batch, 0, -(-len(batch[0]) // c.micro_batch), "validation")
+        with runtime.autocast(model.device, model.precision):
+            return float(sum(objective(*part) for part in micro))
+
+    if row and c.loss in families.FAMILIES:  # the loss is the bound, as an added one need not be
+        raw = family.nll(replace(model, net=net.eval()), batch[0], 1, (c.seed, step))
+        losses = np.log(row["nelbo_ppl"]), float(raw.mean() / c.length)
+    else:
+        losses = mean_loss(model.net), mean_loss(net.eval())
+    net.train()
+    row |= dict(zip(("val_loss", "val_loss_raw"), losses))
+    row |= family.figures(model, batch[0]) if hasattr(family, "figures") else {}
+    flags = family.example(model, *(v[0] for v in batch)) if hasattr(family, "example") else {}
+    quick = c.preset == "tiny" or model.device.type == "cuda"
+    s = replace(Sampler(steps=64 if quick else 4), **flags)
+    return row | {"sample": sampler.batch(model, s, range(1), lambda p: p, lambda *_: None)[0].text}

@@ -47,6 +47,11 @@ def coloured(spans: Spans) -> str:
     return "".join(f"\x1b[7m{printable(s)}\x1b[0m" if mark else printable(s) for s, mark in spans)
 
 
+def bracketed(spans: Spans) -> str:
+    text = "".join(re.sub(r"(\S.*)", r"[\1]", s, count=1) if mark else s for s, mark in spans)
+    return text.replace("] [", " ")
+
+
 def wrapped(spans: Spans, columns: int) -> list[Spans]:
     """Lines of at most `columns` characters, broken between tokens."""
     lines, used = [Spans()], 0

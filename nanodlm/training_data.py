@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ import families
 from config import Config
 from nanodlm import data, loading, pretrained, vocabulary
 from nanodlm.cli import say
-from nanodlm.corpus import Corpus
+from nanodlm.corpus import Corpus, of_run
 
 
 def tokenise(c: Config, start: dict[str, Any], corpus: Corpus) -> data.Tokens:
@@ -21,14 +22,20 @@ def tokenise(c: Config, start: dict[str, Any], corpus: Corpus) -> data.Tokens:
         start["vocabulary"] = vocabulary.fit(full, stream, c.vocab_size)
     tokenizer = loading.tokenizer_for(c, start.get("vocabulary"))
     tokens = loading.tokens_of(corpus, tokenizer, c.max_docs)
-    if start.get("tokens", tokens.digest) != tokens.digest and corpus.files:
-        with contextlib.suppress(ValueError):
-            as_then = Corpus(corpus.source, corpus.column, first_release=True)
-            tokens = loading.tokens_of(as_then, tokenizer, c.max_docs)
+    for first in False, True:  # as earlier releases read it
+        if start.get("tokens", tokens.digest) != tokens.digest and corpus.files:
+            with contextlib.suppress(ValueError):
+                as_then = of_run(c, first_release=first, links=False)
+                tokens = loading.tokens_of(as_then, tokenizer, c.max_docs)
     if start.get("tokens", tokens.digest) != tokens.digest:
         raise ValueError(f"the data in {c.data} has changed: restore it, or use --init_from")
     if c.t5 and "tokens" not in start:
         check_t5_can_spell(corpus, tokenizer, tokens)
+    if c.val_data:
+        return tokens._replace(held_out_from=len(tokens.stream))
+    if families.of(c).FRAMED and not c.pack:  # no record is split
+        rest = int((tokens.stream[tokens.held_out_from - 1 :] == tokens.eos).argmax())
+        return tokens._replace(held_out_from=tokens.held_out_from + rest)
     return tokens
 
 
@@ -38,15 +45,15 @@ def check_t5_can_spell(corpus: Corpus, tokenizer: data.Tokenizer, tokens: data.T
     share = (tokens.stream[:: 1 + len(tokens.stream) // 2**22] == unknown).mean()
     if share > 0:
         say(f"note: {share:.2%} of the tokens are <unk>, for characters that T5 lacks")
-    if share > 0.01:
         texts = [text for text, _ in next(data.groups(corpus.documents()))]
-        back = map(tokenizer.decode, tokenizer.encode(texts))
-        kept, given = (len("".join(" ".join(side).split())) for side in (back, texts))
-        if kept < given / 2:
-            raise ValueError(
-                f"T5 cannot spell {1 - kept / given:.0%} of the characters in {corpus.source}: "
-                "use --encoder=table, which can spell any text"
-            )
+        for side in (texts[::2], texts[1::2]) if corpus.source_column else [texts]:
+            back = map(tokenizer.decode, tokenizer.encode(side))
+            kept, given = (len("".join(" ".join(t).split())) for t in (back, side))
+            if kept < given / 2:
+                raise ValueError(
+                    f"T5 cannot spell {1 - kept / given:.0%} of the characters in {corpus.source}: "
+                    "use --encoder=table, which can spell any text"
+                )
 
 
 def sequences(c: Config, tokens: data.Tokens, validation: bool) -> data.Sequences:
@@ -54,15 +61,30 @@ def sequences(c: Config, tokens: data.Tokens, validation: bool) -> data.Sequence
     stream, name = tokens.train, "the training split"
     if validation:
         stream = tokens.validation
-        name = "the validation split (the last 5%; --eval_size=0 does without)"
-    return data.Sequences(stream, c.length, tokens.eos, families.of(c).FRAMED, name, bool(c.pack))
+        name = "the validation split (--val_data or the last 5%; --eval_size=0 does without)"
+    rows = data.Sequences(stream, c.length, tokens.eos, families.of(c).FRAMED, name, c.pack)
+    if rows.framed and c.pack is False and (extra := len(rows) - len(rows.ends)):
+        say(
+            f"note: records too long for --length={c.length} are cut, into {extra:,} more rows; "
+            "--lines makes each line of a plain file a record"
+        )
+    return rows
 
 
 def training_rows(c: Config, tokens: data.Tokens) -> data.Sequences:
     return getattr(families.of(c), "rows", sequences)(c, tokens, False)
 
 
-def validation_rows(c: Config, tokens: data.Tokens) -> tuple[Tensor, Tensor]:
+def validation_rows(c: Config, tokens: data.Tokens, fitted: Any = None) -> tuple[Tensor, Tensor]:
     if not c.eval_size:
         return torch.zeros(0, c.length).long(), torch.zeros(0, c.length).bool()
+    if c.val_data:
+        tokens = loading.tokens_of(of_run(c, c.val_data), loading.tokenizer_for(c, fitted))
+        tokens = tokens._replace(held_out_from=0)
     return getattr(families.of(c), "rows", sequences)(c, tokens, True).spread(c.eval_size)
+
+
+def start_at_unigrams(head: torch.nn.Linear, tokens: data.Tokens) -> None:
+    counts = np.bincount(tokens.train[: 2**24], minlength=head.out_features) + 1
+    if head.bias is not None:
+        head.bias.data[:] = torch.tensor(counts / counts.sum()).log()

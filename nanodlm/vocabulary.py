@@ -1,14 +1,15 @@
-"""A small vocabulary fitted to a corpus: the tokens of GPT-2 or T5 that it uses most.
+"""Tokenizers that a checkpoint holds: a fitted vocabulary, characters, or a tokenizer.json.
 
-The alphabet is always kept (GPT-2's 256 bytes, or T5's single characters), and a dropped token is
-spelled with kept ones. So nothing that the full tokenizer can write is lost.
+A fitted one is the tokens of GPT-2 or T5 that a corpus uses most. The alphabet is always kept
+(GPT-2's 256 bytes, or T5's single characters), and a dropped token is spelled with kept ones.
 """
 
 import functools
 import hashlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -80,15 +81,56 @@ class FittedT5(Fitted):
 
 
 class Tokenizer:
-    name, eos = "plaid", 0
+    """From the text of a Hugging Face tokenizer.json."""
+
+    name, eos = "json", 0  # Plaid's end of text is id 0, under another name
 
     def __init__(self, description: str) -> None:
         import tokenizers
 
         self.bpe = tokenizers.Tokenizer.from_str(description)
+        self.bpe.encode_special_tokens = True  # in a text, they are ordinary text
+        self.name = "json-" + hashlib.sha256(description.encode()).hexdigest()[:16]
+        self.size = max(self.bpe.get_vocab().values()) + 1
+        self.eos = self.bpe.token_to_id(data.END) or self.eos
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [row.ids for row in self.bpe.encode_batch(texts)]
+        return [row.ids for row in self.bpe.encode_batch(texts, add_special_tokens=False)]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.bpe.decode(list(tokens))
+        return self.bpe.decode(list(tokens), skip_special_tokens=False)
+
+
+class Characters(Fitted):
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if unknown := [c for c in set().union(*texts) if c.encode() not in self.ids]:
+            raise ValueError(f"the training text had no {min(unknown)!r}: leave that character out")
+        return [[self.ids[character.encode()] for character in text] for text in texts]
+
+
+def alphabet(documents: Iterable[Iterable[str]]) -> Vocabulary:
+    """Every character that occurs, and then the end of text."""
+    seen: set[str] = set()
+    for group in data.groups(documents):
+        seen.update(*(text for text, _ in group))
+    return {ord(c): c.encode().decode("latin-1") for c in sorted(seen)} | {-1: data.END}
+
+
+def described(name: str) -> str:
+    """The tokenizer.json at a path or hub id, with an end of text, and no padding or cutting."""
+    import tokenizers
+
+    path = Path(name) if Path(name).exists() or name.endswith(".json") else None
+    path = path or pretrained.download(name, "tokenizer.json")
+    try:
+        bpe = tokenizers.Tokenizer.from_file(
+            str(path / "tokenizer.json" if path.is_dir() else path)
+        )
+    except Exception as error:  # the library has no narrower class
+        raise ValueError(
+            f"--tokenizer={name} ({error}): give chars, bytes or a tokenizer.json"
+        ) from None
+    bpe.add_special_tokens([data.END])
+    bpe.no_padding()
+    bpe.no_truncation()
+    return bpe.to_str()

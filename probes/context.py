@@ -1,19 +1,17 @@
 """What an experiment is handed: models, samples that are kept, real text, and scores."""
 
 import functools
-import hashlib
 import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
@@ -25,7 +23,6 @@ from nanodlm import (
     data,
     directions,
     fables,
-    files,
     jsonl,
     legacy,
     loading,
@@ -36,7 +33,7 @@ from nanodlm import (
     show,
 )
 from nanodlm.cli import say
-from nanodlm.corpus import Corpus, several, split_names
+from nanodlm.corpus import Corpus, of_run, several, split_names
 from nanodlm.loading import Model
 from probes import held_out
 from sample import Sample, Sampler
@@ -82,6 +79,8 @@ class ProbeContext:
         self.scored: dict[str, np.ndarray] = {}
         self.kept: dict[tuple, Any] = {}
         self.extras()
+        if s.bar and s.bar > 1:
+            raise ValueError(f"--bar is a share: for {s.bar:g}%, give {s.bar / 100:g}")
 
     def sweep(self, *usual: float, least: float = 0, below: float = 1e6) -> list[float]:
         self.swept = True
@@ -116,48 +115,19 @@ class ProbeContext:
         s = replace(self.s, **changes)
         if s.ace_lambda and not rule:
             return self.steered(model, self.direction(model), **changes)
-        s = replace(s, steps=s.total_steps(model))
-        free = (
-            "num_samples",
-            "batch_size",
-            "ace_lambda",
-            "ace_scale",
-            "direction",
-            "source",
-            "cfg",
-        )
-        key = [getattr(s, f.name) for f in fields(Sampler) if not f.name.startswith(free)]
-        c, where = model.config, (model.precision, model.device.type)
-        key += [model.digest, c.loss, c.length, c.time_mean, c.noise_scale, where]
-        key += [s.cfg, model.family.sources(s)] if c.conditional else []
-        key += [v.tolist() if isinstance(v, Tensor) else v for v in (rule[0] if rule else ())]
-        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-        path = files.cache_folder() / f"samples-{name}.jsonl"
-        with FileLock(path.with_suffix(".lock")):
-            try:
-                rows = jsonl.read(path)
-            except ValueError:
-                say(f"{path} is damaged: drawing its samples again")
-                rows = []
-            jsonl.keep(path, len(rows))
-            label = " ".join([model.name, *(f"{k}={v}" for k, v in changes.items())])[-50:]
-            for new in sample.samples(
-                model, s, rule and rule[1], start=len(rows), label=show.printable(label)
-            ):
-                pooled = None if new.pooled is None else new.pooled.tolist()
-                rows.append({"text": new.text, "tokens": new.tokens, "pooled": pooled})
-                jsonl.append(path, rows[-1:])
-        return [
-            Sample(row["text"], row["tokens"], row["pooled"] and torch.tensor(row["pooled"]))
-            for row in rows[: s.num_samples]
-        ]
+        label = " ".join([model.name, *(f"{k}={v}" for k, v in changes.items())])[-50:]
+
+        def draw(start: int) -> Iterator[Sample]:
+            return sample.samples(model, s, rule and rule[1], None, start, show.printable(label))
+
+        return directions.kept(model, s, draw, *(rule[0] if rule else ()))
 
     def draw(self, model: Model, sampler: Sampler) -> list[Sample]:
         """Under this sampler, whatever the flags say."""
         return ProbeContext(Settings(**vars(self.s) | vars(sampler)), []).samples(model)
 
     def direction(self, model: Model) -> Tensor:
-        return sample.direction(model, self.s, self.draw)
+        return sample.direction(model, self.s)
 
     def steered(self, model: Model, d: Tensor, **changes: Any) -> list[Sample]:
         s, d = replace(replace(self.s, ace_lambda=self.ace_lambda), **changes), d.to(model.device)
@@ -185,13 +155,15 @@ class ProbeContext:
         if s.data or (
             model.family.KIND == "flow" and c.preset == "paper" and c.data == "openwebtext"
         ):
-            return several(s.data or "xsum", s.text_column)
-        return several(c.data, c.text_column)
+            return several(s.data or "xsum", s.text_column, c.lines)
+        return several(c.val_data or c.data, c.text_column, c.lines)
 
     def corpora(self, model: Model) -> Iterator[tuple[Corpus, data.Tokens]]:
         c, s = model.config, self.s
         for corpus in self.sources(model):
-            limit = s.max_docs if s.max_docs is not None else 0 if s.data else c.max_docs
+            limit = (
+                s.max_docs if s.max_docs is not None else 0 if s.data or c.val_data else c.max_docs
+            )
             if corpus.hub:
                 say(f"real text: {corpus.hub.id}, {corpus.hub.download} (--max_docs limits it)")
             yield corpus, loading.tokens_of(corpus, model.tokenizer, limit)
@@ -200,7 +172,7 @@ class ProbeContext:
         """Each corpus's name and sequences, beyond what any of the models was trained on."""
         c, corpora = model.config, self.corpora(model)
         if not self.s.data and len(self.sources(model)) > 1:  # it was trained on them as one
-            whole = Corpus(c.data, c.text_column)
+            whole = of_run(c, c.val_data)
             limit = c.max_docs if self.s.max_docs is None else self.s.max_docs
             corpora = iter([(whole, loading.tokens_of(whole, model.tokenizer, limit))])
         for corpus, tokens in corpora:
@@ -221,7 +193,7 @@ class ProbeContext:
                     f"{name} has {len(stream)} tokens that {model.name} was not trained on, and a "
                     f"sequence needs {c.length - 2}: give more text in --data, or --max_docs=0"
                 )
-            rows = data.Sequences(stream, c.length, model.tokenizer.eos, True, name)
+            rows = data.Sequences(stream, c.length, model.tokenizer.eos, True, name, c.pack)
             yield name, rows.spread(self.s.eval_size)[0]
 
     def real(self, model: Model, count: int = 0) -> list[Sample]:

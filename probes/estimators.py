@@ -11,6 +11,8 @@ from torch import Generator, Tensor
 
 import ace
 
+ROUNDS = 26
+
 
 def unit(v: Tensor) -> Tensor:
     return F.normalize(v, dim=-1)
@@ -96,7 +98,7 @@ def search(
     pooled: Tensor,
     generator: Generator,
     constrained: bool,
-    rounds: int = 26,
+    rounds: int = ROUNDS,
 ) -> Tensor:
     """Algorithm 3: hill-climb from d, within its span with the ten leading components.
 

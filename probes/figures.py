@@ -33,7 +33,11 @@ COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 
 
 def is_percent(column: str) -> bool:
-    return column.startswith(PERCENT) or column.endswith("_acc") or column == "bar"
+    return (
+        column.startswith(PERCENT)
+        or column.endswith(("_acc", "_rate", "_change"))
+        or column == "bar"
+    )
 
 
 def cell(column: str, value: Any) -> str:

@@ -7,7 +7,7 @@ from nanodlm.cli import say
 MODEL = "ckpt device precision compile batch_size seed"
 DATA = "data text_column max_docs"
 SHARED = f"{MODEL} {DATA}"
-UNIFORM = f"{MODEL} num_samples temperature top_p prompt repair damage keep_bonus"
+UNIFORM = f"{MODEL} num_samples temperature top_p prompt polish keep_bonus"
 FLOW = f"{MODEL} num_samples steps guidance churn noise_scale"
 DIRECTION = "direction direction_samples"
 ACE = f"ace_lambda ace_scale {DIRECTION}"
@@ -37,6 +37,8 @@ READS = {
     "nonwords": f"{FLOW} {ACE} {DATA}",
     "score": f"{SCORES} {QUALITY} texts device precision",
     "curves": "ckpt",
+    "samplers": f"{MODEL} {SCORES} num_samples steps",
+    "compare": f"{MODEL} {SCORES} num_samples eval_size temperature top_p",
 }
 
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 import ace
+import families
 import flow_sc
 import metrics
 import sample
 from flow_sc import State
-from nanodlm import directions, runtime, sampler
+from nanodlm import directions, runtime, sampler, show
 from nanodlm.loading import Model
 from probes import REAL, Panel, Row, estimators, probe
 from probes.context import ProbeContext
@@ -74,10 +75,14 @@ def basin(lab: ProbeContext) -> Iterator[Row]:
     *(Panel("fraction", y, ("ckpt", "ace_lambda")) for y in ("along_d", "rep_mean")),
 )
 def drift(lab: ProbeContext) -> Iterator[Row]:
-    """Over a run, how far does the estimate move along d, and when does its text repeat?"""
+    """Over a run, how far does the estimate move along d, and when does its text repeat?
+
+    `text` follows the seed that repeats most without ACE, with its repeats in brackets.
+    """
     for model in lab.models:
         d, total = lab.direction(model), lab.s.total_steps(model)
         stops = sorted({max(1, round(total * k / 8)) for k in range(1, 9)})
+        repetition = list[float]()
         for ace_lambda in 0, lab.ace_lambda:
             along: dict[int, list[float]] = {stop: [] for stop in stops}
             texts: dict[int, list[str]] = {stop: [] for stop in stops}
@@ -86,11 +91,13 @@ def drift(lab: ProbeContext) -> Iterator[Row]:
                     if step in stops:
                         along[step] += (state.x_hat.mean(1) @ d).tolist()
                         texts[step] += texts_at(lab, model, state)
+            repetition = repetition if ace_lambda else list(map(metrics.seq_rep, texts[total]))
             for stop in stops:
                 row = {"ckpt": model.name, "ace_lambda": ace_lambda, "fraction": stop / total}
                 row |= metrics.estimate("along_d", along[stop])
                 row |= metrics.estimate("rep_mean", list(map(metrics.seq_rep, texts[stop])))
-                yield row | {"text": texts[stop][0]}
+                worst = max(range(len(texts[total])), key=repetition.__getitem__)
+                yield row | {"text": show.bracketed(show.repeats(texts[stop][worst]))}
 
 
 def capture(
@@ -194,7 +201,7 @@ def anatomy(lab: ProbeContext) -> Iterator[Row]:
         pooled, ranks = lab.unsteered(model)
         d, generator = ace.direction(pooled, ranks), runtime.seeded(lab.s.seed)
         found = {f"top {s:.0%}": ace.direction(pooled, ranks, s) for s in (0.1, 0.2, 0.5)}
-        for n in len(pooled) // 8, len(pooled) // 2:
+        for n in [n for n in (50, 200, 800) if n < len(pooled)] or [len(pooled) // 2 + 2]:
             found[f"{n} samples"] = ace.direction(pooled[:n], ranks[:n])
 
         _, fresh = capture(lab, model, [])
@@ -208,8 +215,10 @@ def anatomy(lab: ProbeContext) -> Iterator[Row]:
             {"steps": lab.s.total_steps(model) // 2},
             {"noise_scale": 0.75 * model.config.noise_scale},
         ]
+        knobs = [knob for knob in knobs if not families.foreign(model.family, knob)]
         mixed = [item for knob in knobs for item in lab.samples(model, ace_lambda=0.0, **knob)]
-        found["six samplers"] = ace.direction(directions.pooled(mixed), directions.ranking(mixed))
+        found["mixed samplers"] = ace.direction(directions.pooled(mixed), directions.ranking(mixed))
+        found["top component"] = estimators.top_pc(pooled, ranks)
         for name, v in (found | estimators.placebos(pooled, ranks, generator)).items():
             yield {"ckpt": model.name, "estimate": name, "cos_to_d": cosine(v, d)}
 
@@ -229,7 +238,7 @@ def anatomy(lab: ProbeContext) -> Iterator[Row]:
 def reward(lab: ProbeContext) -> Iterator[Row]:
     """Does Gen-PPL reward the samples that repeat most?"""
     for model in lab.models:
-        texts = [s.text for s in lab.samples(model) if len(s.text.split()) >= 4]
+        texts = [s.text for s in lab.samples(model) if len(metrics.words(s.text)) >= 4]
         nll, count = lab.text_nll(texts).T
         gen_ppl, repetition = np.exp(nll / count), np.array(list(map(metrics.seq_rep, texts)))
         for low, high in pairwise([0, 0.005, 0.02, 0.05, 0.1, 0.2, 1]):

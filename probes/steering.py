@@ -30,11 +30,13 @@ def scores(lab: ProbeContext, model: Model, found: list[Sample]) -> Row:
 
 def matched(lab: ProbeContext, model: Model, runs: list[list[Sample]]) -> Iterator[Row]:
     """Each run's scores. Quality is of the accepted texts, all cut to a length that most reach."""
-    lengths = sorted(len(item.text.split()) for found in runs for item in found)
+    lengths = sorted(len(metrics.words(item.text)) for found in runs for item in found)
     words, bar = lab.s.words or max(4, lengths[len(lengths) // 4]), lab.bar(model)
     for found in runs:
         clean = [item.text for item in found if metrics.is_clean(item.text, bar)]
-        cut = [metrics.first_words(text, words) for text in clean if len(text.split()) >= words]
+        cut = [
+            metrics.first_words(text, words) for text in clean if len(metrics.words(text)) >= words
+        ]
         row = scores(lab, model, found) | {"matched_words": words, "matched_n": len(cut)}
         if lab.scorer:
             row |= metrics.estimate("matched_ppl", lab.text_nll(cut), metrics.perplexity)
@@ -135,9 +137,9 @@ def directions(lab: ProbeContext) -> Iterator[Row]:
 @probe("flow", "ACE Table 11; Algorithm 3", *bars("direction", "rep_mean", "gen_ppl"))
 def search(lab: ProbeContext) -> Iterator[Row]:
     """Can a black-box search find a better direction than d?"""
+    count = max(1, lab.s.num_samples // 5)  # the paper's 120 to search and 600 to judge
 
     def evaluate(model: Model, v: Tensor, index: int) -> tuple[float, float]:
-        count = max(1, lab.s.num_samples // 5)  # the paper's 120 to search and 600 to judge
         row = lab.score(model, lab.steered(model, v, seed=-2 - index, num_samples=count))
         # In a small model the median can be 0 for every direction; the mean breaks the tie.
         repetition = (row["rep_median"] or 0) + 1e-3 * (row["rep_mean"] or 0)
@@ -154,6 +156,7 @@ def search(lab: ProbeContext) -> Iterator[Row]:
             steered = lab.steered(model, v)
             wins = f"{(group_means(steered) < base).sum()}/{len(base)}" if v is not d else None
             row = {"ckpt": model.name, "direction": name, "cos_to_d": float(v @ d), "wins": wins}
+            row["generations"] = len(pooled) if v is d else estimators.ROUNDS * count
             yield row | lab.score(model, steered)
 
 
@@ -240,7 +243,8 @@ def transfer(lab: ProbeContext) -> Iterator[Row]:
     knobs: list[Row] = [{}, {"steps": max(2, steps // 2)}, {"steps": 2 * steps}]
     knobs += [{"guidance": w} for w in (1.0, 5.0, 10.0)]
     knobs += [{"noise_scale": 0.75 * first.config.noise_scale}]
-    knobs += [{"churn": 0.0}, {"churn": 1.5}, {"seed": seed + 1}, {"seed": seed + 2}]
+    knobs += [{"churn": 0.0}, {"churn": 1.5}, *({"seed": seed + i} for i in range(1, 6))]
+    seeded = list[Row]()
     for model in lab.models:
         if model.config.channels != len(shared):
             raise ValueError(f"{model.name} and {first.name} have different latents: probe each")
@@ -256,4 +260,11 @@ def transfer(lab: ProbeContext) -> Iterator[Row]:
             for name, found in runs.items():
                 row: Row = {"ckpt": model.name, "setting": setting, "direction": name}
                 row["cos_own_shared"] = mechanism.cosine(own, shared)
-                yield row | lab.score(model, found)
+                yield (row := row | lab.score(model, found))
+                seeded += [row] if "seed" in knob else []
+    for name in "none", "shared", "own":
+        row = {"ckpt": first.name, "setting": "5 seeds, median", "direction": name}
+        for key in seeded[0].keys() & {"cos_own_shared", "rep_mean", "rep_median", "clean_ppl"}:
+            values = [r[key] for r in seeded if r["direction"] == name and r[key] is not None]
+            row[key] = float(np.median(values)) if values else None
+        yield row

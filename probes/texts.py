@@ -1,9 +1,11 @@
 """Anybody's texts, and anybody's training logs."""
 
+import functools
 from collections.abc import Iterator
 from itertools import zip_longest
 
 import numpy as np
+from tqdm import tqdm
 
 import metrics
 from nanodlm.corpus import split_names
@@ -34,10 +36,10 @@ def score(lab: ProbeContext) -> Iterator[Row]:
         for source, column in list(zip(sources, columns))[len(names) :]
     }
     human = []
-    for name, column in zip(names, columns):
+    for name, column in lab.progress(list(zip(names, columns)), "scoring"):
         rows = lab.texts(name, None, column)
         texts = shortened(rows, s.words)
-        own = not s.words and column == "text" and all(is_ids(row.get("tokens")) for row in rows)
+        own = not s.words and column == "text" and all(map(has_tokens, rows))
         real = {source: alike(whole, texts, source) for source, whole in corpora.items()}
         pooled = [text for turn in zip_longest(*real.values()) for text in turn if text]
         bar = {"bar": metrics.PAPER_BAR if s.bar is None else s.bar}
@@ -62,8 +64,8 @@ def shortened(rows: list[Row], words: int) -> list[str]:
 def alike(real: list[str], texts: list[str], source: str) -> list[str]:
     """Real texts cut to the lengths of the texts, rank for rank. A set like itself stays whole."""
     gpt2 = BPE()
-    lengths = sorted(len(encode_long(gpt2, text)) for text in texts if text) or [1]
-    encoded = [encode_long(gpt2, text) for text in real if text]
+    lengths = sorted(len(gpt2_tokens(text)) for text in texts if text) or [1]
+    encoded = [gpt2_tokens(text) for text in tqdm(real, "real text", leave=False, delay=1) if text]
     ranks = np.argsort(np.argsort([len(ids) for ids in encoded], kind="stable"))
     wanted = [lengths[rank * len(lengths) // len(ranks)] for rank in ranks]
     cut = [gpt2.decode(ids[:size]) for ids, size in zip(encoded, wanted) if len(ids) >= 0.8 * size]
@@ -77,11 +79,22 @@ def alike(real: list[str], texts: list[str], source: str) -> list[str]:
 
 def figures(lab: ProbeContext, texts: list[str], own: list[list[int]] | None, bar: Row) -> Row:
     """`entropy` is of the texts' own tokens if they have them, and `gpt2_entropy` never is."""
-    gpt2 = BPE()
-    encoded = [encode_long(gpt2, text) for text in texts]
+    encoded = [gpt2_tokens(text) for text in lab.progress(texts, "texts")]
     row = lab.measure(texts, own or encoded, bar["bar"]) | bar
-    counted = [metrics.entropy(ids) for ids, text in zip(encoded, texts) if len(text.split()) >= 4]
+    counted = [
+        metrics.entropy(ids) for ids, text in zip(encoded, texts) if len(metrics.words(text)) >= 4
+    ]
     return row | metrics.estimate("gpt2_entropy", counted) | lab.quality(texts, lab.extras())
+
+
+def has_tokens(row: Row) -> bool:
+    return is_ids(row.get("tokens")) and bool(row["tokens"] or not row["text"].strip())
+
+
+@functools.lru_cache(2**15)
+def gpt2_tokens(text: str) -> list[int]:
+    """Kept, as the same real text is cut anew for each file."""
+    return encode_long(BPE(), text)
 
 
 def is_ids(value: object) -> bool:

@@ -13,7 +13,7 @@ from nanodlm import loading
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(__file__).parent / "golden"
 SMALL = "--preset=tiny --device=cpu --width=16 --heads=2 --depth=1 --length=16 --vocab_size=300"
-SMALL += " --batch_size=5 --eval_size=4 --warmup_steps=2"
+SMALL += " --batch_size=5 --eval_size=4 --warmup_steps=2 --precision=float32"
 SMALL_FLOW = "--loss=flow --channels=8 --bottleneck=8"
 torch.set_num_threads(1)  # tensors this small only lose by more
 os.environ["OMP_NUM_THREADS"] = "1"  # and so in child processes

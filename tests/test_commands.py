@@ -47,6 +47,13 @@ MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench
         ("sample --steps=2 --greedy_steps=3", "more than --steps"),
         ("sample --steps=0", "above 0"),
         ("sample --top_p=2", "below 1"),
+        ("sample --repair=", "--repair takes a text"),
+        ("sample --out=k --gif=k", "are one file"),
+        ("train --tokenizer=bytes --vocab_size=300", "has a size of its own"),
+        ("train --tokenizer=missing.json", "give chars, bytes or a tokenizer.json"),
+        ("train --loss=ar --ctr_lambda=0.02", "--ctr_lambda does not apply to --loss=ar"),
+        ("train --lr_decay=2", "a share of the run"),
+        ("probe score --bar=5", "for 5%, give 0.05"),
         ("probe nothing", "no probe 'nothing'"),
         ("probe score", "give --texts"),
         ("probe score --texts=missing.jsonl", "no file"),
@@ -67,7 +74,7 @@ def test_a_mistake_is_one_line_before_any_work(line, message):
     ("error", "message"),
     [
         (train.torch.OutOfMemoryError("CUDA out of memory."), "lower --micro_batch"),
-        (ModuleNotFoundError("No module", name="wordfreq"), r"pip install '\.\[metrics\]'"),
+        (ModuleNotFoundError("No module", name="wordfreq"), r'pip install "\.\[metrics\]"'),
     ],
 )
 def test_memory_and_missing_extras_name_their_remedy(error, message):
@@ -167,7 +174,7 @@ def test_files_of_format_1_still_open():
     assert rows_of("out/probes/score.jsonl")[0]["n"] == 4
 
     Path("tokens.bin").touch()
-    Path("tokens.json").write_text('{"format": 2}')
+    Path("tokens.json").write_text('{"format": 3}')
     with pytest.raises(ValueError, match="newer nanoDLM"):
         data.open_cache(Path("tokens.json"))
 

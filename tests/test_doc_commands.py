@@ -70,12 +70,16 @@ def shrunk(script, given):
         if "--init_from" not in text:
             flags += " --max_docs=40 --width=16 --heads=2 --depth=1"
             flags += "" if "--length" in text else " --length=16"
-            flags += "" if "--vocab_size" in text or "paper" in text else " --vocab_size=300"
+            flags += (
+                "" if re.search("--vocab_size|paper|--tokenizer", text) else " --vocab_size=300"
+            )
             flags += "" if "--data" in text else " --data=stories.jsonl"
         return flags
     if script == "sample.py" and "--repair" not in text:
+        few = "--num_samples=3" if "/ar" in text else few + " --polish=2" * ("--polish" in text)
         return few + (" --greedy_steps=1" if "--greedy_steps" in text else "")
     if script == "probe.py" and given and given[0] in READS:
+        few = "--num_samples=3" if given[0] == "compare" else few
         return f"{few} --eval_size=4 --precision=float32 " + {
             "anatomy": "--direction_samples=24",
             "directions": "--direction_samples=24",
@@ -86,7 +90,7 @@ def shrunk(script, given):
             "encoder": "--max_docs=20",
         }.get(given[0], "")
     if script == "bench.py":
-        return "--preset=tiny --length=8 --steps=2 --repeats=1 --compile=False"
+        return "--bits=9 --preset=tiny --length=8 --steps=2 --repeats=1 --compile=False"
     return "--direction_samples=6" if script == "export.py" else ""
 
 

@@ -1,6 +1,7 @@
 """The contract in families/__init__.py, and what a forker meets."""
 
 from dataclasses import dataclass, fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from conftest import SMALL_FLOW, fit, saved
 from test_other_flows import release
 
 import config
+import export
 import families
 import nanodlm
 import probe
@@ -17,9 +19,14 @@ from nanodlm import cli, loading, run_setup, sampler
 
 TRAINED = {
     "uniform": "",
+    "masked": "--loss=masked",
+    "autoregressive": "--loss=ar",
     "elf": SMALL_FLOW,
     "paired": f"{SMALL_FLOW} --source_column=text --eval_size=0",
 }
+
+
+pytest.importorskip("matplotlib")
 
 
 def model_of(name):
@@ -39,13 +46,28 @@ def test_a_family_keeps_the_contract(name):
     assert model.net.head.out_features == c.vocab_size and len(model.net.blocks) == c.depth
 
     given = {"prompt": "The"} if "prompt" in family.FLAGS else {}
-    s, frames = sampler.Sampler(num_samples=2, steps=3, **given), []
+    given |= {} if name == "autoregressive" else {"steps": 3}
+    s, frames = sampler.suited(model, sampler.Sampler(num_samples=2, **given), {}), []
     found = list(sample.samples(model, s, watch=frames.append))
     assert len(frames) == s.total_steps(model) + (not hasattr(family, "decode"))
     assert {frame.shape for frame in frames} == {(2, c.length)}
     assert 0 <= frames[-1].min() <= frames[-1].max() < c.vocab_size
     (alone,) = sample.samples(model, s, start=1)
     assert alone.tokens == found[1].tokens != found[0].tokens
+
+    *_, last = states = list(model.states(num_samples=2, **given))
+    assert len(states) == s.total_steps(model) and torch.equal(last, frames[-1])
+    model.sample(num_samples=1, gif="a.gif", **given)
+    assert Path("a.gif").read_bytes().startswith(b"GIF")
+    if name in TRAINED:
+        export.main(["--ckpt=run", "--out=shared.pt", "--direction_samples=3"])
+        assert nanodlm.load(Path("shared.pt")).sample(**given)
+    if hasattr(family, "nll"):
+        short, long = model.nll(["The old", "The old house. " * 9], draws=4)
+        assert 0 < 5 * short < long
+    else:
+        with pytest.raises(ValueError, match="gives no likelihood"):
+            model.nll(["The old"])
 
     for flag in families.foreign(family, flags):
         with pytest.raises(ValueError, match=f"--{flag} does not apply"):

@@ -67,14 +67,18 @@ def on_card(monkeypatch):
 @pytest.mark.parametrize("step", [0, 10**6], ids=["curriculum", "after it"])
 @pytest.mark.parametrize(
     "flags",
-    [{"ctr_lambda": 0.02}, {"loss": "sedd", "ctr_lambda": 0.02}, {"loss": "flow"}],
-    ids=["duo", "sedd", "flow"],
+    [
+        {"ctr_lambda": 0.02},
+        {"loss": "sedd", "ctr_lambda": 0.02},
+        *({"loss": loss} for loss in ("flow", "masked", "ar")),
+    ],
+    ids=["duo", "sedd", "flow", "masked", "ar"],
 )
 def test_a_training_step_stays_on_the_card_and_reads_nothing_back(on_card, flags, step):
     model = on_card(batch_size=5, micro_batch=3, **flags)
     c, net, table = model.config, model.net, torch.empty(32_100, 512, device=META)
     encode, d = lambda ids, _: latents.encode(table, ids), table[0]
-    objective = train.Flow(net, c, encode, d) if c.flow else train.Uniform(net, c)
+    objective = model.family.objective(net, c, token_loss=train.token_loss, encoder=encode, d=d)
     tokens = torch.zeros(5, c.length).long()
     with Watch():
         loss = train.accumulate(c, objective, objective, (tokens, tokens == 0), step)
@@ -141,12 +145,17 @@ def test_the_share_of_peak_is_six_operations_a_weight_and_attention():
     expected = 500_000 * (6 * weights + 12 * 12 * 768 * 512) / 989e12
     assert run_setup.share_of_peak(c, 500_000, "NVIDIA H100 80GB HBM3") == pytest.approx(expected)
     assert run_setup.share_of_peak(c, 500_000, "an unknown card") is None
+    for other in "NVIDIA RTX A1000", "NVIDIA GeForce RTX 4090 Laptop GPU":
+        assert run_setup.share_of_peak(c, 500_000, other) is None
+    nvl = run_setup.share_of_peak(c, 500_000, "NVIDIA H100 NVL")
+    assert nvl == pytest.approx(expected * 989 / 835)
 
 
 def test_an_interrupted_preparation_goes_on_where_it_stopped(monkeypatch):
     monkeypatch.setattr(data, "GROUP", 200)
     monkeypatch.setattr(data, "PIECE", 60)
     monkeypatch.setattr(data, "NOTE_EVERY", 0)
+    monkeypatch.setattr(data, "THREADS", 2)
     texts = [[f"Document {i}. " * (1 + i % 9)] for i in range(40)]
     bpe, seen = data.BPE(300), []
     whole = data.prepare(texts, "whole", bpe, held_out_docs=20)

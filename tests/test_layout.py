@@ -133,6 +133,8 @@ def test_an_edited_ace_reaches_the_probes_and_nothing_kept_outlives_it(runs, mon
 
 
 def test_an_unknown_loss_is_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match="no --loss=mine: give nelbo, duo, sedd or flow"):
+    with pytest.raises(
+        ValueError, match="no --loss=mine: give nelbo, duo, sedd, flow, masked or ar"
+    ):
         fit("--loss=mine")
     assert not Path("out").exists()

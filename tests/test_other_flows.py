@@ -87,7 +87,8 @@ def test_a_release_is_steered_prompted_and_probed(name, size):
 
 
 @pytest.mark.parametrize(
-    "name", ["steer", "window", "strength", "controls", "directions", "clean", "transfer"]
+    "name",
+    ["steer", "window", "strength", "controls", "directions", "clean", "transfer", "anatomy"],
 )
 def test_the_steering_probes_run_on_another_kind_of_flow(name, monkeypatch):
     for extra in "sacrebleu", "wordfreq", "sklearn":
@@ -97,7 +98,7 @@ def test_the_steering_probes_run_on_another_kind_of_flow(name, monkeypatch):
     monkeypatch.setattr(loading, "load", lambda *_: model)
     monkeypatch.setattr("probes.steering.REJECTION_LIMIT", 1)
     monkeypatch.setattr(probe.figures, "save", lambda *_: None)
-    probe.main([name, *["--steps=4", "--num_samples=3", "--direction_samples=6", "--scorer=none"]])
+    probe.main([name, *["--steps=4", "--num_samples=3", "--direction_samples=12", "--scorer=none"]])
     kept = list(Path("out/cache").glob("samples-*.jsonl"))
     assert (
         len({tuple(row["tokens"]) for path in kept for row in rows_of(path)}) > 3 and len(kept) > 2

@@ -1,4 +1,5 @@
 import json
+import math
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +75,7 @@ def test_nelbo_sorts_a_copiers_tokens_into_two_groups_that_add_up(runs):
     filled = [row for row in bins if row["tokens"]]
     assert {row["group"] for row in filled} == {"clean, right", "corrupted, wrong"}
     mean = sum(r["loss"] * r["tokens"] for r in filled) / sum(r["tokens"] for r in filled)
-    assert total["nelbo_ppl"] == pytest.approx(float(torch.tensor(mean).exp()), rel=1e-3)
+    assert math.log(total["nelbo_ppl"]) == pytest.approx(mean, rel=0.02)  # from other draws
 
 
 @pytest.mark.parametrize(("shift", "changed"), [(0, 0), (1, 16)])
@@ -119,7 +120,7 @@ class Lengths:
 
 
 # Read only beside another flag, or by the scorer that these tests replace.
-ONLY_WITH_OTHERS = {"text_column", "cola_model", "damage", "scorer"}
+ONLY_WITH_OTHERS = {"text_column", "cola_model", "scorer"}
 
 
 def flags_read(monkeypatch):
@@ -146,6 +147,7 @@ def test_every_probe_writes_its_rows_settings_and_figure(runs, name, monkeypatch
     flags = {
         "flow": f"--ckpt={runs['flow']} --direction_samples=24",
         "uniform": f"--ckpt={runs['duo']},{runs['sedd']} --keep_bonus=2",
+        "nll": f"--ckpt={runs['duo']}",
         "": f"--ckpt={runs['duo']}",
     }[PROBES[name].family]
     flags += {"budgets": " --sweep=2,8", "mauve": " --num_samples=20 --sweep=0"}.get(name, "")

@@ -35,7 +35,7 @@ def documents(source):
 def inflate(monkeypatch, steps):
     """Triples the loss that these steps report."""
     real = train.accumulate
-    monkeypatch.setattr(train, "accumulate", lambda *a: real(*a) * (3 if a[-1] in steps else 1))
+    monkeypatch.setattr(train, "accumulate", lambda *a: real(*a) * (3 if a[4] in steps else 1))
 
 
 def test_a_diverged_run_fails_and_names_a_checkpoint_that_trains():
@@ -218,7 +218,7 @@ def test_a_run_from_before_markers_and_markdown_resumes_on_its_own_tokens():
     Path("texts/a.txt").write_text(f"A little story.{data.END}" * 99)
     Path("texts/b.md").write_text("Notes.")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train, "Corpus", lambda *given, **_: Corpus(*given, first_release=True))
+        patch.setattr(train, "of_run", lambda c: Corpus(c.data, first_release=True))
         fit("--fit_vocab=False --max_steps=1 --out_dir=run", data="texts")
     then = saved("run")["tokens"]
     assert tokens("texts").digest != then

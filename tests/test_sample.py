@@ -108,7 +108,7 @@ def test_a_prompt_with_two_gaps_survives_every_step(runs):
 def test_repair_starts_from_the_text_and_a_large_bonus_keeps_it(runs):
     flags = f"--ckpt={runs['duo']}", "--repair=in zq the"
     assert [row["text"] for row in drawn(*flags, "--keep_bonus=100")] == ["in zq the"]
-    assert drawn(*flags)[0]["text"] != "in zq the"
+    assert drawn(*flags, "--keep_bonus=0")[0]["text"] != "in zq the"
 
 
 def test_the_bonus_acts_on_greedy_steps_alone(runs):
@@ -119,9 +119,9 @@ def test_the_bonus_acts_on_greedy_steps_alone(runs):
 
 
 def test_control_characters_reach_the_file_but_not_the_terminal(runs, capsys):
-    rows = drawn(f"--ckpt={runs['duo']}", "--prompt=\x1b[2J\x07\r", "--show")
+    rows = drawn(f"--ckpt={runs['duo']}", "--prompt=\x1b[2J\x07\x08", "--show")
     out = capsys.readouterr().out
-    assert rows[0]["text"].startswith("\x1b[2J") and out.startswith(r"\x1b[2J\x07\r")
+    assert rows[0]["text"].startswith("\x1b[2J") and out.startswith(r"\x1b[2J\x07\x08")
     assert "\x1b" not in out
 
 

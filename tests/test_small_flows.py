@@ -135,7 +135,7 @@ def test_the_comparison_is_of_the_same_seeds_and_leaves_the_output_alone(runs, c
     assert f"entropy {entropy:.2f}" in without and real.startswith("real text")
 
 
-@pytest.mark.parametrize("source", ["openwebtext", "/gone/away.txt"])
+@pytest.mark.parametrize("source", ["openwebtext", "openwebtext,xsum", "/gone/away.txt"])
 def test_the_comparison_marks_repeats_and_never_downloads_real_text(source, monkeypatch):
     monkeypatch.setattr(corpus, "hub_rows", lambda *_: pytest.fail("a download"))
     plain, steered = ["a b c d e f g h", "a b c d a b c d"], ["i j k l", "m n o p"]
@@ -148,7 +148,7 @@ def test_with_cuda_the_default_flow_is_the_papers_unless_offline(online, monkeyp
     def download(name):
         assert "download" in capsys.readouterr().err  # announced first
         if not online:
-            raise OSError("no network")
+            raise ConnectionError("no network")
 
     monkeypatch.setattr(runtime, "pick_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr(pretrained, "T5Tokenizer", lambda: None)

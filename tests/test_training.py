@@ -19,7 +19,9 @@ import sample
 import train
 from nanodlm import checkpoint, jsonl, loading, progress, run_setup, runtime, show
 
-FAMILIES = ["--ctr_lambda=0.02 --dropout=0.1 --curriculum_steps=12", SMALL_FLOW]
+# Without the decay, whose course depends on --max_steps.
+FAMILIES = ["--ctr_lambda=0.02 --dropout=0.1 --curriculum_steps=12", SMALL_FLOW, "--loss=masked"]
+FAMILIES = [f"{flags} --lr_decay=0" for flags in FAMILIES]
 
 
 def assert_same_run(a, b):
@@ -49,7 +51,8 @@ def test_a_short_run_learns_and_its_average_keeps_up(runs, name, capsys):
     else:  # well under the 300 of guessing
         assert log[-1]["nelbo_ppl"] == pytest.approx(math.exp(log[-1]["val_loss"]), rel=1e-4)
         assert log[-1]["nelbo_ppl"] < 240
-    sample.main([f"--ckpt={runs[name]}", "--num_samples=1", "--steps=64"])
+    tail = ["--greedy_steps=3"] * (name != "flow")
+    sample.main([f"--ckpt={runs[name]}", "--num_samples=1", "--steps=64", *tail])
     assert capsys.readouterr().out.strip() == show.printable(log[-1]["sample"]).strip() != ""
 
 
@@ -74,7 +77,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(monkeypatch):
     real = train.accumulate
 
     def poisoned(*args):
-        return real(*args) * (math.nan if args[-1] == 6 else 1)
+        return real(*args) * (math.nan if args[4] == 6 else 1)
 
     monkeypatch.setattr(train, "accumulate", poisoned)
     with pytest.raises(ValueError, match="not finite at step 7"):
@@ -226,7 +229,7 @@ rank, save, average = os.environ.get("RANK", "alone"), checkpoint.save, optim.up
 clip = torch.nn.utils.clip_grad_norm_
 def note_gradient(parameters, limit):
     parameters = list(parameters)
-    if not os.path.exists(f"gradient-{rank}"):
+    if os.path.exists(sys.argv[-1].partition("=")[2]) and not os.path.exists(f"gradient-{rank}"):
         torch.save([p.grad for p in parameters], f"gradient-{rank}")
     return clip(parameters, limit)
 def note_weights(ema, net, *rest):
@@ -272,7 +275,7 @@ def test_the_compiled_step_is_the_eager_step_and_is_compiled_once(flags, backend
         graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
         return loss
 
-    flags += " --max_steps=8 --eval_every=2"
+    flags += " --max_steps=8 --eval_every=2" + " --clean_stride=1" * ("ctr" in flags)
     fit(f"{flags} --out_dir=eager")
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
