@@ -101,6 +101,7 @@ class Config:
     beta2: Fresh[float] = 0.999  # AdamW's memory of squared gradients
     embedding_lr: Fresh[float] = 1.0  # multiplies --lr for the token embedding
     unigram_init: Fresh[bool] = False  # start the head's bias at each token's log frequency
+    table_init: Fresh[bool] = False  # start tokens that keep the same company near each other
     open_init: Fresh[bool] = False  # start the MLPs with open gates and zeroed outputs
     time_bell: Fresh[float] = 0.0  # from 1, train mostly on middling noise; higher is cleaner
     clean_stride: Fresh[int] = 1  # on a CPU, score one clean position in this many
@@ -130,7 +131,7 @@ def marked(mark: str) -> set[str]:
 
 INHERITED, FREE = marked("fixed"), marked("free")
 
-TINY: dict[str, Any] = {
+LAPTOP: dict[str, Any] = {  # what the tiny presets share
     "data": "andersen",
     "vocab_size": 8192,
     "fit_vocab": True,
@@ -138,18 +139,33 @@ TINY: dict[str, Any] = {
     "width": 128,
     "depth": 4,
     "heads": 4,
-    "cond_width": 64,
-    "dropout": 0.0,
-    "local_init": True,
-    "batch_size": 32,
     "max_steps": 2000,
     "lr": 4e-3,
     "muon_lr": 0.02,
     "warmup_steps": 100,
     "save_every": 250,
     "eval_every": 500,
+    "flush_denormals": True,
+    "cpu_bf16": True,
 }
-TINY_FLOW: dict[str, Any] = TINY | {
+TINY: dict[str, Any] = LAPTOP | {
+    "depth": 3,
+    "cond_width": 64,
+    "dropout": 0.0,
+    "batch_size": 12,
+    "max_steps": 1200,
+    "eval_every": 600,
+    "muon_lr": 0.01,
+    "warmup_steps": 25,
+    "lr_decay": 0.9,
+    "weight_decay": 0.1,
+    "beta2": 0.99,
+    "embedding_lr": 8.0,
+    "time_bell": 4.0,
+    "clean_stride": 2,
+    **dict.fromkeys(["local_init", "open_init", "unigram_init", "table_init", "closed_form"], True),
+}
+TINY_FLOW: dict[str, Any] = LAPTOP | {
     "encoder": "table",
     "channels": 32,
     "bottleneck": 32,
@@ -160,7 +176,7 @@ TINY_FLOW: dict[str, Any] = TINY | {
     "decoder_noise": 0.5,
     "eval_size": 60,
 }
-TINY_T5_FLOW: dict[str, Any] = TINY | {  # the noise and the times stay ELF's own
+TINY_T5_FLOW: dict[str, Any] = LAPTOP | {  # the noise and the times stay ELF's own
     "channels": 64,
     "bottleneck": 64,
     "width": 96,

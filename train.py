@@ -93,11 +93,8 @@ def accumulate(
     device, parts = objective.net.head.weight.device, []
     precision = runtime.pick_precision(c.precision, device, c.cpu_bf16)
     for micro_batch in mine:
-        with (
-            wrapped.no_sync()
-            if wrapped is not objective and micro_batch is not mine[-1]
-            else nullcontext()
-        ):
+        syncing = wrapped is objective or micro_batch is mine[-1]
+        with nullcontext() if syncing else wrapped.no_sync():
             with runtime.autocast(device, precision):
                 loss = wrapped(*micro_batch)
             (loss * WORLD).backward()  # DDP averages over processes, and we want their sum
@@ -154,8 +151,8 @@ class Run:
 
         torch.manual_seed(c.seed)
         self.net = loading.build(c).to(device)
-        if c.unigram_init and "unigram_init" in families.of(c).FLAGS:
-            training_data.start_at_unigrams(self.net.head, self.tokens)
+        if "model" not in start:
+            training_data.start_from_counts(self.net, c, self.tokens)
         average = copy.deepcopy(self.net).eval().requires_grad_(False)
         tokenizer = loading.tokenizer_for(c, self.kept.get("vocabulary"))
         precision = runtime.pick_precision(c.precision, device)
@@ -166,10 +163,8 @@ class Run:
         parts = {"token_loss": token_loss, "encoder": self.encoder, "d": d}
         self.objective = self.ema.family.objective(self.net, c, **parts)
         # Empty, unless somebody has added a loss with parameters of its own.
-        self.learnt_loss = self.objective._modules.get("loss") or nn.Module()
-        self.optimisers = optim.optimisers(
-            self.net, c.lr, c.muon_lr, self.learnt_loss.to(device), c=c
-        )
+        self.learnt_loss = (self.objective._modules.get("loss") or nn.Module()).to(device)
+        self.optimisers = optim.optimisers(self.net, c.lr, c.muon_lr, self.learnt_loss, c=c)
 
         if "model" in start:
             loading.restore(self.net, start["model"], c.init_from or c.out_dir)

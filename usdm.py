@@ -131,7 +131,7 @@ def steady_noise(
     t = T_MIN + (1 - T_MIN) * (torch.arange(1024).double() + 0.5) / 1024
     (alpha, dalpha), hits = schedule(t), torch.arange(L + 1)[:, None]
     chance = torch.distributions.Binomial(L, 1 - alpha).log_prob(hits).exp().flatten() / len(t)
-    cost = (0.1 - dalpha / (1 - alpha) * hits / L).flatten()
+    cost = (0.1 - dalpha * (hits / L / (1 - alpha) + 0.02 / alpha)).flatten()
     for stratum in range(draws):
         u = (torch.randperm(B, generator=generator) + torch.rand(B, generator=generator)) / B
         pair = draw(chance * cost, (stratum + u) / draws)

@@ -24,16 +24,14 @@ from usdm import to_device
 KIND, ABOUT, FRAMED = "uniform", "a uniform-state model", True
 SHARED = {  # with the other families on this network
     *("cond_width", "dropout", "local_init", "open_init", "unigram_init", "embedding_lr", "pack"),
-    *("temperature", "top_p", "prompt"),
+    *("table_init", "temperature", "top_p", "prompt"),
 }
 FLAGS = SHARED | {
     *("ctr_lambda", "ctr_scale", "curriculum", "curriculum_steps", "time_bell", "clean_stride"),
     *("closed_form", "greedy_steps", "keep_bonus", "polish", "repair", "damage"),
 }
 SCHEDULES: dict[str, usdm.Schedule] = {"sedd": usdm.geometric}  # by --loss; else log-linear
-ADVICE = dict.fromkeys(
-    ["nelbo", "duo"], "--steps=16 --polish=48 --temperature=0.7"
-)  # docs/results.md
+ADVICE = "--steps=16 --polish=48 --temperature=0.7"  # the best sampler in docs/results.md
 POLISHING = 0.98  # the alpha that the corrector tells the network
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "nelbo": usdm.nelbo_loss,
@@ -78,9 +76,7 @@ def configure(given: dict[str, Any], flags: dict[str, Any]) -> Config:
     if c.curriculum and c.vocab_size <= curriculum.TOP_K:
         raise ValueError(f"the curriculum needs over {curriculum.TOP_K} tokens: drop --curriculum")
     if c.curriculum and not fits:
-        say(
-            f"note: until step {c.curriculum_steps:,} the curriculum's schedule replaces the loss's"
-        )
+        say(f"note: until step {c.curriculum_steps:,}, the schedule is the curriculum's own")
     return c
 
 
@@ -102,11 +98,11 @@ class Uniform(nn.Module):
         super().__init__()
         self.net, self.config = net, c
         self.trunk: Any = runtime.compiled(net.forward) if c.compile else net.forward
-        self.by_hand = not c.compile and net.head.weight.is_cpu  # shapes may then vary
+        self.eager_cpu = not c.compile and net.head.weight.is_cpu  # shapes may then vary
         weight, penalty = c.ctr_lambda * c.ctr_scale, terms(c.loss)[1]
         part = (lambda *args: weight * penalty(*args)) if weight else (lambda *args: 0 * args[-1])
         self.head_loss = HeadLoss(net.head, token_loss(c.loss, weight), bool(c.compile), part)
-        if c.closed_form and self.by_hand:
+        if c.closed_form and self.eager_cpu:
             x, z = torch.tensor([[0, 1, 1, 0], [0, 0, 1, 1]])
             case = x, z, *usdm.log_linear(torch.linspace(0.1, 0.9, 4).double())
             self.head_loss.prefer(functools.partial(nelbo_gradient, weight), *case)
@@ -137,7 +133,7 @@ class Uniform(nn.Module):
         features, z = self.trunk(ids, -alpha.log(), weights), ids[..., 0]
         args = torch.broadcast_tensors(x, z, alpha[:, None], dalpha[:, None])
         groups: list[tuple[Any, int]] = [(..., 1)]
-        if self.by_hand and (stride := self.config.clean_stride) > 1:
+        if self.eager_cpu and (stride := self.config.clean_stride) > 1:
             # Clean positions carry little gradient. alpha's last digits choose which are scored.
             chosen = (torch.arange(x.shape[1]) + (1e6 * alpha).long()[:, None]) % stride == 0
             groups = [(z != x, 1), ((z == x) & chosen, stride)]
@@ -240,23 +236,19 @@ def states(model: Model, s: Sampler, indices: range, feedback: None = None) -> I
     def sharpened(logits: Tensor) -> Tensor:
         return usdm.sharpen(logits, s.temperature, s.top_p)
 
-    def leave_one_out(z: Tensor, sigma: Tensor) -> Tensor:
+    def mending(z: Tensor, sigma: Tensor) -> Tensor:
         return logits_at(model, z, 1 - s.damage)
 
     def polishing(z: Tensor, at: slice) -> Tensor:
         return sharpened(logits_at(model, z, POLISHING, at))
 
     if s.repair:
-        given[:, 1:-1], count = False, s.total_steps(model)
-        yield from usdm.greedy_tail(
-            leave_one_out, Tensor.float, z, K, count, given=given, bonus=s.keep_bonus
-        )
+        given[:, 1:-1], count, bonus = False, s.total_steps(model), s.keep_bonus
+        yield from usdm.greedy_tail(mending, Tensor.float, z, K, count, given=given, bonus=bonus)
         return
     head = model.head if scores(c) else lambda features: sharpened(model.head(features))
-    count, rest = (
-        s.total_steps(model) - s.polish - s.greedy_steps,
-        (schedule_for(c), scores(c), given),
-    )
+    count = s.total_steps(model) - s.polish - s.greedy_steps
+    rest = schedule_for(c), scores(c), given
     for z in usdm.ancestral(model, head, z, K, count, generators, *rest):  # noqa: B020
         yield z
     for z in usdm.corrector(polishing, z, s.polish, generators, given):  # noqa: B020

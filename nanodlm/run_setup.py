@@ -70,14 +70,14 @@ def fresh(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
 
 def mention_idle(c: Config, flags: dict[str, Any]) -> None:
     plain = c.data in ("andersen", "fables") and not c.val_data
-    by_hand = runtime.pick_device(c.device).type == "cpu" and not c.compile
+    eager_cpu = runtime.pick_device(c.device).type == "cpu" and not c.compile
     idle(flags, c.ctr_lambda, "ctr_scale", "without --ctr_lambda")
     idle(flags, c.curriculum, "curriculum_steps", "without --curriculum")
     idle(flags, c.attractor_weight, "direction pool_padding", "without --attractor_weight")
     idle(flags, c.eval_size, "eval_every val_data", "with --eval_size=0")
-    idle(flags, not c.init_from, "local_init open_init unigram_init", "with --init_from")
+    idle(flags, not c.init_from, "local_init open_init unigram_init table_init", "with --init_from")
     idle(flags, not plain, "text_column lines", f"on {c.data}")
-    idle(flags, by_hand, "closed_form clean_stride", "unless a CPU trains, without --compile")
+    idle(flags, eager_cpu, "closed_form clean_stride", "unless a CPU trains, without --compile")
 
 
 def implied(name: str, c: Config, flags: dict[str, Any]) -> bool:
@@ -256,7 +256,7 @@ def too_long(c: Config, flags: dict[str, Any], seconds: float) -> bool:
 
 def next_commands(c: Config) -> str:
     """To sample a finished run, and to train the one that shows what CTR-Reg did."""
-    best = getattr(families.of(c), "ADVICE", {}).get(c.loss, "").split()
+    best = getattr(families.of(c), "ADVICE", "").split()
     lines = [f"done; to sample: python sample.py {quoted(f'--ckpt={c.out_dir}', *best)}"]
     if c.ctr_lambda:
         usual = asdict(config.resolve({"preset": c.preset, "loss": c.loss}))

@@ -179,7 +179,7 @@ def validation(
     plain = replace(c, ctr_lambda=0, curriculum_steps=0, time_bell=0, clean_stride=1, compile=False)
     row: dict[str, Any] = {}
     if hasattr(family, "nll"):
-        row = likelihood(model, batch[0], 4 if step == c.max_steps else 1, (c.seed, step))
+        row = likelihood(model, batch[0], 8 if step == c.max_steps else 1, (c.seed, step))
 
     def mean_loss(weights: Any) -> float:
         objective = family.objective(weights, plain, d=None, **parts)

@@ -3,13 +3,12 @@
 import contextlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import families
 from config import Config
-from nanodlm import data, loading, pretrained, vocabulary
+from nanodlm import data, latents, loading, pretrained, runtime, vocabulary
 from nanodlm.cli import say
 from nanodlm.corpus import Corpus, of_run
 
@@ -84,7 +83,12 @@ def validation_rows(c: Config, tokens: data.Tokens, fitted: Any = None) -> tuple
     return getattr(families.of(c), "rows", sequences)(c, tokens, True).spread(c.eval_size)
 
 
-def start_at_unigrams(head: torch.nn.Linear, tokens: data.Tokens) -> None:
-    counts = np.bincount(tokens.train[: 2**24], minlength=head.out_features) + 1
-    if head.bias is not None:
-        head.bias.data[:] = torch.tensor(counts / counts.sum()).log()
+def start_from_counts(net: Any, c: Config, tokens: data.Tokens) -> None:
+    """What counting tokens and their neighbours shows, the network need not learn by steps."""
+    K, takes = c.vocab_size, families.of(c).FLAGS
+    text = torch.tensor(tokens.train[: 2**24].astype("int64"))
+    if c.unigram_init and "unigram_init" in takes and net.head.bias is not None:
+        net.head.bias.data[:] = ((text.bincount(minlength=K) + 1) / (len(text) + K)).log()
+    if c.table_init and "table_init" in takes:
+        net.embedding.data[:K] = table = latents.table(text, K, c.width, runtime.seeded("table"))
+        net.head.weight.data[:] = 0.02 * table

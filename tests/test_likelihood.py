@@ -35,7 +35,6 @@ def tiny(loss, **changes):
 
 def assert_estimates(nats, exact):
     error = float(nats.std()) / len(nats) ** 0.5
-    print(float(nats.mean()), error, exact)
     assert abs(float(nats.mean()) - exact) < 3 * error < 0.1 * exact
 
 
