@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 demo: .venv/core
 	rm -rf out/demo
-	$(BIN)/python train.py --preset=tiny --ctr_lambda=0.02 --max_steps=300 --compile=False --out_dir=out/demo/run
+	$(BIN)/python train.py --preset=tiny --ctr_lambda=0.02 --compile=False --out_dir=out/demo/run
 	$(BIN)/python sample.py --ckpt=demo-fables --ace_lambda=2
 
 test: .venv/dev

@@ -26,13 +26,14 @@ class Settings:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    s = Settings(**cli.parse(Settings, argv, __doc__))
+    s = Settings(**(flags := cli.parse(Settings, argv, __doc__)))
     if not s.ckpt or not s.out or Path(s.out).exists():
         raise ValueError("give --ckpt, and an --out that does not exist yet")
     model = loading.load(s.ckpt, s.device, s.precision)
     weights = {name: tensor.cpu().half() for name, tensor in model.net.state_dict().items()}
     loading.restore(model.net, weights, s.ckpt)  # the direction must be that of the rounded weights
-    if model.family.KIND == "flow":
+    cli.idle(flags, steered := model.family.KIND == "flow", "direction_samples", "on this model")
+    if steered:
         model.stored["direction"] = sample.estimate(model, s.direction_samples, 16)
     if "projection" in model.stored:
         model.embeddings()  # stored, so that no probe needs T5

@@ -83,8 +83,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if name not in PROBES:
         raise ValueError(f"no probe {name!r}: the first argument is one of {', '.join(PROBES)}")
     sample.check_flags(flags)
-    check_read(name, flags)
-    flags.pop("repair", None)  # it would turn every sample into that text
+    for unread in check_read(name, flags) & sample.Sampler.__dataclass_fields__.keys():
+        del flags[unread]  # or it would reach the sampler all the same
     s, probe = Settings(**flags), PROBES[name]
     models = load_models(name, s, flags)
     if probe.family in ("flow", "pairs") and any(m.config.preset == "paper" for m in models):

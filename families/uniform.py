@@ -69,6 +69,8 @@ def configure(given: dict[str, Any], flags: dict[str, Any]) -> Config:
     if c.preset == "tiny" and not scores(c):  # why not for scores: see ctr_reg.py
         least = 1 if c.tokenizer == "gpt2" else 2048  # among a few letters, none is implausible
         c.ctr_scale = flags.get("ctr_scale", config.GPT2_VOCAB / max(c.vocab_size, least))
+    elif c.preset == "tiny":  # SEDD's schedule is clean for longer, and a score is no frequency
+        c.time_bell, c.unigram_init = flags.get("time_bell", 1.0), flags.get("unigram_init", False)
     usual = c.preset == "paper" and c.loss == "duo" and given == flags  # not for a fine-tune
     fits = schedule_for(c) is usdm.log_linear and c.vocab_size > curriculum.TOP_K
     c.curriculum = flags.get("curriculum", (usual and fits) or c.curriculum_steps > 0)

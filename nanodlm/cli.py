@@ -129,7 +129,11 @@ def shortage(error: BaseException) -> str:
     if isinstance(error, MemoryError) or re.search("out of memory|t allocate mem", str(error)):
         return "memory"
     backend = any(kind.__name__ == "ShortenTraceback" for kind in type(error).__mro__)  # torch's
-    return "compiler" if backend or re.search("CxxCompiler|C compiler|triton", str(error)) else ""
+    return (
+        "compiler"
+        if backend or re.search("CxxCompiler|C compiler|working triton", str(error))
+        else ""
+    )
 
 
 def refusal(error: BaseException) -> bool:

@@ -17,11 +17,11 @@ def prepared(model: loading.Model, flags: dict[str, Any]) -> tuple[loading.Model
     """The model where the keywords want it, with any edits to its network, and their settings."""
     s = sample.settings({"compare": False} | cli.checked(sample.Settings, flags))
     device = runtime.pick_device(flags.get("device", str(model.device)))
-    model = load(s.ckpt, str(device), s.precision) if s.ckpt else replace(model)
-    if device != model.device:
-        model = replace(model, net=copy.deepcopy(model.net).to(device), forward=None)
+    model = load(s.ckpt, str(device)) if s.ckpt else model
+    vars(model).pop("digest", None)  # the weights may have been edited
     if flags.keys() & {"device", "precision"}:
-        model.precision = runtime.pick_precision(s.precision, device)
+        net = model.net if device == model.device else copy.deepcopy(model.net).to(device)
+        model = replace(model, net=net, precision=runtime.pick_precision(s.precision, device))
     sampler.check(model, s, flags)
     sampler.mention_idle(model, s := sampler.suited(model, s, flags), flags)
     return model, s

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import importlib
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -152,6 +153,8 @@ def resumed(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
 
 def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
     """Say what is about to happen, or refuse it, before anything is downloaded."""
+    if c.tensorboard:
+        importlib.import_module("tensorboard")
     if c.batch_size % WORLD:
         raise ValueError(f"--batch_size={c.batch_size} must be a multiple of {WORLD} processes")
     least = least_memory(c, 1 if device.type == "cuda" else min(c.micro_batch, c.batch_size))
@@ -160,7 +163,8 @@ def announce(c: Config, corpus: Corpus, device: torch.device) -> None:
     with torch.device("meta"):
         count = sum(p.numel() for p in loading.build(c).parameters())
     other = "--preset=tiny suits a laptop" if c.preset == "paper" else "--preset=paper needs a GPU"
-    say(f"preset {c.preset} ({other}): {c.loss} loss, {count:,} parameters, on {device}")
+    where = f"{device} in {runtime.pick_precision(c.precision, device, c.cpu_bf16)}"
+    say(f"preset {c.preset} ({other}): {c.loss} loss, {count:,} parameters, on {where}")
     downloads = ["t5-small, 242 MB"] if c.t5 else []
     for hub in filter(None, (part.hub for part in corpus.parts or [corpus])):
         size = f"{c.max_docs:,} documents" if c.max_docs else hub.download

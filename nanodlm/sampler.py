@@ -1,6 +1,5 @@
 """Any family's sampler: its settings, what is refused among them, its prompt, and one batch."""
 
-import dataclasses
 import functools
 import re
 import sys
@@ -14,6 +13,7 @@ from torch import Generator, Tensor
 import ace
 import families
 import usdm
+from config import Config
 from nanodlm import data, loading, pretrained, runtime
 from nanodlm.cli import idle, say
 from nanodlm.loading import Model
@@ -76,9 +76,13 @@ class Sample(NamedTuple):
     pooled: Tensor | None = None  # a flow's mean feedback, (C,)
 
 
+def from_flags(flags: dict[str, Any]) -> Sampler:
+    return Sampler(**{name: flags[name] for name in flags.keys() & Sampler.__annotations__})
+
+
 def check_flags(flags: dict) -> None:
     """What can be refused before any model is loaded."""
-    s = Sampler(**{f.name: flags[f.name] for f in dataclasses.fields(Sampler) if f.name in flags})
+    s = from_flags(flags)
     if all(families.foreign(families.named(name), flags) for name in families.FAMILIES.values()):
         a, b = (families.foreign(families.named(name), flags)[0] for name in ("uniform", "elf"))
         raise ValueError(f"--{a} is for flows and --{b} is not: drop one")
@@ -104,11 +108,18 @@ def check(model: Model, s: Sampler, flags: Iterable[str] = ()) -> None:
     runtime.require_memory(size, model.device, "a batch", "lower --batch_size or --steps")
 
 
+def suits(c: Config, flags: dict[str, Any]) -> bool:
+    try:
+        getattr(families.of(c), "check", lambda *_: None)(c, from_flags(flags))
+    except ValueError:
+        return False
+    return not families.foreign(families.of(c), flags)
+
+
 def default_checkpoint(flags: dict[str, Any]) -> str:
     """The newest local run whose family takes the flags, else a demo that does."""
     for folder, config, step in loading.local_runs():
-        idle = config.conditional and not flags.keys() & {"prompt", "sources"}
-        if step > 0 and not (idle or families.foreign(families.of(config), flags)):
+        if step > 0 and suits(config, flags):
             say(f"no --ckpt: using the newest local run, {folder}")
             return str(folder)
     flow = bool(families.foreign(families.named("uniform"), flags))

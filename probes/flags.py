@@ -42,7 +42,8 @@ READS = {
 }
 
 
-def check(name: str, flags: dict[str, Any]) -> None:
+def check(name: str, flags: dict[str, Any]) -> set[str]:
+    """Names the flags that the probe does not read, and gives them."""
     unread = flags.keys() - {"out_dir", *READS[name].split()} if name in READS else set()
     if not {"cola", "all"} & set(flags.get("metrics", "").split(",")):
         unread |= flags.keys() & {"cola_model"}
@@ -50,3 +51,4 @@ def check(name: str, flags: dict[str, Any]) -> None:
         unread |= flags.keys() & {"max_docs"}
     if unread:
         say(f"note: {name} does not use --{', --'.join(sorted(unread))}")
+    return unread

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A conditional flow at a laptop's scale: reading numbers aloud, tested on numbers never seen.
-# Flags go to train.py. See docs/results.md.
+# Flags go to train.py. See docs/other_flows.md.
 set -euo pipefail
 mkdir -p out/numbers
 python - <<'PY'

@@ -29,8 +29,9 @@ from probes.flags import READS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MAINS = {f"{script.__name__}.py": script.main for script in (bench, export, probe, sample, train)}
-# .ci/run runs the first four itself, and test_gpu_readiness.py the last.
+# .ci/run runs the first four itself, and test_gpu_readiness.py and test_examples.py the rest.
 ELSEWHERE = ("make test", "make lint", "python -m pytest", "pip install", "bash runs/gpu_check.sh")
+ELSEWHERE += ("python examples/",)
 RELEASES = "embedded-language-flows/ELF-B-owt-torch", "Continuous-Rivals-Discrete/langflow-owt"
 RECORDER = f"""#!{sys.executable} -S
 import json, os, sys
@@ -50,7 +51,7 @@ def commands(page):
 
 def calls(command):
     env = os.environ | {"PATH": f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}"}
-    env |= {"PYTHONPATH": str(ROOT), "MAKEFLAGS": "BIN=bin"}
+    env |= {"PYTHONPATH": str(ROOT), "MAKEFLAGS": "BIN=bin", "SEEDS": "0"}
     Path("calls.jsonl").write_text("")
     command = command.replace("make ", "make --assume-old=.venv/core ")
     subprocess.run(["bash", "-c", command], env=env, check=True)

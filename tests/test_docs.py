@@ -12,6 +12,7 @@ import export
 import probe
 import sample
 import train
+from families.uniform import SCHEDULES
 from probes import context
 
 SETTINGS = {"train": config.Config, "sample": sample.Settings, "probe": context.Settings}
@@ -27,7 +28,8 @@ def python_of(page):
 
 @pytest.mark.parametrize("name", ["ctr_reg.md", "ace.md", "forking.md"])
 def test_the_examples_run(name, monkeypatch):
-    monkeypatch.setitem(train.LOSSES, "weighted", None)  # so that it is taken out again
+    for table, key in (train.LOSSES, "weighted"), (train.LOSSES, "squared"), (SCHEDULES, "squared"):
+        monkeypatch.setitem(table, key, None)  # so that it is taken out again
     monkeypatch.setattr(ace, "steer", ace.steer)
     code = python_of(ROOT / "docs" / name)
     assert "assert" in code
