@@ -191,3 +191,17 @@ def test_files_of_format_2_still_open(name, monkeypatch):
     assert rows_of(f"{name}.jsonl") == rows_of(folder / f"{name}.jsonl")
     train.main(["--resume", f"--out_dir={name}", "--max_steps=4", f"--data={folder}/../text.txt"])
     assert loading.load(name).stored["step"] == 4
+
+
+@pytest.mark.parametrize("name", ["duo", "masked", "ar"])
+def test_files_of_format_3_still_open(name):
+    pytest.importorskip("tokenizers")
+    folder = ROOT / "tests" / "formats" / "3"
+    Path(name).mkdir()
+    shutil.copy(folder / f"{name}.pt", f"{name}/ckpt.pt")
+    sample.main([f"--ckpt={name}", f"--out={name}.jsonl", "--device=cpu"])
+    assert rows_of(f"{name}.jsonl") == rows_of(folder / f"{name}.jsonl")
+    train.main(["--resume", f"--out_dir={name}", "--max_steps=4", f"--data={folder}/../text.txt"])
+    assert loading.load(name).stored["step"] == 4
+    wide = data.open_cache(folder / "tokens.json").stream  # which is a token cache's format 2
+    assert wide.tolist() == [*(65_536 + ord(letter) for letter in "wide"), 70_000]
