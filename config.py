@@ -92,7 +92,7 @@ class Config:
     ema_warmup: Fresh[bool] = True  # raise the average's decay from 0.1, so that short runs show
     tokenizer: Fixed[str] = "gpt2"  # or chars, bytes, or a tokenizer.json by path or hub id
     lines: Data[bool] = False  # each line of a plain file is a record
-    val_data: Data[str] = ""  # the validation text; else the last 5% of --data
+    val_data: Free[Data[str]] = ""  # the validation text; else the last 5% of --data
     tensorboard: Free[bool] = False  # write the log for TensorBoard too
 
     # What makes the tiny preset fast. These defaults turn each part off.
@@ -115,6 +115,9 @@ class Config:
         *("batch_size", "micro_batch", "clip", "cond_width", "channels", "bottleneck"),
         *("noise_scale", "clean_stride", "embedding_lr"),
     )
+
+    def __post_init__(self) -> None:
+        self.pack = families.of(self).FRAMED if self.pack is None else self.pack
 
     @property
     def conditional(self) -> bool:
@@ -226,7 +229,6 @@ def resolve(flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> C
         c = Config(**PRESETS[given.get("preset", "paper")] | given)
     if c.preset == "paper":
         c.eval_size = flags.get("eval_size", c.batch_size)
-    c.pack = family.FRAMED if c.pack is None else c.pack
     check(c, flags)
     return c
 
@@ -234,7 +236,8 @@ def resolve(flags: dict[str, Any], inherited: dict[str, Any] | None = None) -> C
 def check(c: Config, flags: dict[str, Any]) -> None:
     if not hasattr(family := families.of(c), "objective"):
         raise ValueError(f"{c.loss} can be sampled and probed, but not trained: use --loss=flow")
-    if foreign := families.foreign(family, flags):
+    given = [name for name in flags if flags[name] or not name.startswith("source")]
+    if foreign := families.foreign(family, given):
         raise ValueError(f"--{foreign[0]} does not apply to --loss={c.loss}: drop one of the two")
     if c.width % (2 * c.heads):
         raise ValueError(f"--width={c.width} must be an even multiple of --heads={c.heads}")

@@ -65,10 +65,6 @@ def steps(model: Model) -> int:
     return model.config.length - 1
 
 
-def example(*_: object) -> dict[str, Any]:
-    return {"steps": None}
-
-
 def check(c: Config, s: sampler.Sampler) -> None:
     if s.steps or any("<gap" in prompt for prompt in s.prompts):
         raise ValueError(f"{ABOUT} writes a token a step, left to right: drop --steps and any gap")

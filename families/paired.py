@@ -20,8 +20,8 @@ from nanodlm.loading import Model
 from nanodlm.sampler import Sampler
 
 KIND, ABOUT, FRAMED = "pairs", "a conditional flow", False
-FLAGS = elf.FLAGS - {"pack"} | {"source_column", "source_length", "prompt", "sources", "cfg"}
-SAMPLER = {"guidance": 1.0, "churn": 0.0}
+FLAGS = elf.FLAGS | {"source_column", "source_length", "prompt", "sources", "cfg"}
+SAMPLER, ADVICE = {"guidance": 1.0, "churn": 0.0}, "--prompt=SOURCE"
 PADDING, TARGET, SOURCE = 0, 1, 2  # a position's part in its row
 network, encoder, steps = elf.network, elf.encoder, elf.steps
 embeddings, flops = elf.embeddings, elf.flops

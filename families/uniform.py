@@ -208,10 +208,10 @@ def defaults(model: Model, s: Sampler) -> dict[str, Any]:
     return {"keep_bonus": float(-rho.log())} if s.repair else {}
 
 
-def in_windows(model: Model, z: Tensor, sigma: Tensor) -> Tensor:
+def in_windows(model: Model, z: Tensor, alpha: float) -> Tensor:
     """Features of framed rows of any length, each from the middle of an overlapping window."""
     span, size = model.config.length - 2, z.shape[1] - 2
-    features = None
+    features, sigma = None, torch.full((len(z),), -math.log(alpha), device=z.device)
     for start in [*range(0, size - span, max(1, span // 2)), max(0, size - span)]:
         new = model(torch.cat([z[:, :1], z[:, 1:-1][:, start : start + span], z[:, -1:]], 1), sigma)
         if features is not None:
@@ -220,11 +220,19 @@ def in_windows(model: Model, z: Tensor, sigma: Tensor) -> Tensor:
     return new
 
 
-def logits_at(model: Model, z: Tensor, alpha: float, at: slice = slice(None)) -> Tensor:
-    """The law of each clean token given the other positions."""
-    sigma = torch.full((len(z),), -math.log(alpha), device=z.device)
-    out = model.head(in_windows(model, z, sigma)[:, at])
-    return usdm.from_scores(out, z[:, at], alpha) if scores(model.config) else out
+def leave_one_out(model: Model, features: Tensor, z: Tensor, alpha: float) -> Tensor:
+    """The logits of each clean token, given the other positions."""
+    out = model.head(features)
+    return usdm.from_scores(out, z, alpha) if scores(model.config) else out
+
+
+def mended(model: Model, z: Tensor, alpha: float, bonus: float) -> Tensor:
+    """The likeliest clean tokens, if the displayed one's evidence is worth `bonus` nats."""
+    c, best = model.config, []
+    for hidden, shown in zip(in_windows(model, z, alpha).split(c.length, 1), z.split(c.length, 1)):
+        logits = leave_one_out(model, hidden, shown, alpha)
+        best.append((logits + bonus * usdm.one_hot(shown, c.vocab_size)).argmax(-1))
+    return torch.cat([z[:, :1], torch.cat(best, 1)[:, 1:-1], z[:, -1:]], 1)
 
 
 def states(model: Model, s: Sampler, indices: range, feedback: None = None) -> Iterator[Tensor]:
@@ -238,15 +246,13 @@ def states(model: Model, s: Sampler, indices: range, feedback: None = None) -> I
     def sharpened(logits: Tensor) -> Tensor:
         return usdm.sharpen(logits, s.temperature, s.top_p)
 
-    def mending(z: Tensor, sigma: Tensor) -> Tensor:
-        return logits_at(model, z, 1 - s.damage)
-
     def polishing(z: Tensor, at: slice) -> Tensor:
-        return sharpened(logits_at(model, z, POLISHING, at))
+        features = in_windows(model, z, POLISHING)[:, at]
+        return sharpened(leave_one_out(model, features, z[:, at], POLISHING))
 
     if s.repair:
-        given[:, 1:-1], count, bonus = False, s.total_steps(model), s.keep_bonus
-        yield from usdm.greedy_tail(mending, Tensor.float, z, K, count, given=given, bonus=bonus)
+        for _ in range(s.total_steps(model)):
+            yield (z := mended(model, z, 1 - s.damage, s.keep_bonus))
         return
     head = model.head if scores(c) else lambda features: sharpened(model.head(features))
     count = s.total_steps(model) - s.polish - s.greedy_steps

@@ -93,6 +93,10 @@ def checked(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
     kinds = get_type_hints(settings)
     for name, value in given.items():
         given[name] = value = value.tolist() if hasattr(value, "tolist") else value  # from NumPy
+        if kinds.get(name) is int and value == int(value):
+            given[name] = value = int(value)
+        elif kinds.get(name) is int:
+            raise ValueError(f"--{name}={value!r}: give a whole number")
         if get_origin(kinds.get(name)) is Literal and value not in get_args(kinds[name]):
             raise ValueError(f"--{name}={value}: give {' or '.join(get_args(kinds[name]))}")
         if name in PATHS:  # a shell leaves the ~ in --flag=~/x alone

@@ -16,7 +16,7 @@ from nanodlm import fables, readers
 from nanodlm.cli import say
 from nanodlm.data import END, Bookmark
 from nanodlm.imports import ROOT
-from nanodlm.readers import FIRST_SUFFIXES, SUFFIXES, TABLES, cell, kind
+from nanodlm.readers import FIRST_SUFFIXES, SUFFIXES, TABLES, cell, kind, tsv_rows
 
 SHIPPED = {"andersen": ROOT / "assets" / "andersen.jsonl"}
 Rules = list[tuple[str, str]]
@@ -128,8 +128,8 @@ class Corpus:
     """What --data names. Making one checks the name and reads nothing.
 
     With a `source_column`, each row is two documents: its source, and then its text. With `lines`,
-    each line of a plain file is a document. For runs of earlier releases, `first_release` reads
-    fewer kinds of file and no markers, and `links=False` passes over links to folders.
+    each line of a plain file is a document. For runs of earlier releases, `earlier` skips links to
+    folders and trusts a .tsv's quotes, and `first_release` reads fewer kinds and no markers.
     """
 
     def __init__(
@@ -139,22 +139,27 @@ class Corpus:
         first_release: bool = False,
         source_column: str = "",
         lines: bool = False,
-        links: bool = True,
+        earlier: bool = False,
     ) -> None:
         self.first_release, self.source_column, self.lines = first_release, source_column, lines
+        self.tables = TABLES | {".tsv": readers.csv_rows} if earlier else TABLES
         column = "text" if source in SHIPPED else column
         path = SHIPPED.get(source, Path(source).expanduser())
         self.source, self.column, self.hub = source, column, NAMED.get(source)
         self.files: list[Path] = []
         self.ignored: list[Path] = []
-        self.parts = several(source, column, lines) if len(split_names(source)) > 1 else []
+        self.parts = (
+            several(source, column, lines=lines, earlier=earlier)
+            if len(split_names(source)) > 1
+            else []
+        )
         if self.parts:
             self.source = ",".join(part.source for part in self.parts)
         if self.hub or self.toy or self.parts:
             return
         if source and path.exists():
             self.source = source if source in SHIPPED else str(path.resolve())
-            found = under(path, {path.resolve()}) if links else path.glob("**/*")
+            found = path.glob("**/*") if earlier else under(path, {path.resolve()})
             for file in sorted(found) if path.is_dir() else [path]:
                 hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
                 known = kind(file) in SUFFIXES or file == path
@@ -190,7 +195,9 @@ class Corpus:
             digest.update(repr(fables.stories()).encode())
         for path in self.files:
             with path.open("rb") as file:
-                digest.update(kind(path).replace(".tsv", "tabs").encode())
+                digest.update(
+                    kind(path).encode() + b"?" * (self.tables.get(kind(path)) is tsv_rows)
+                )
                 digest.update(hashlib.file_digest(file, "sha256").digest())
                 if kind(path) not in TABLES and file.tell() and not self.first_release:
                     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -208,7 +215,7 @@ class Corpus:
         self.mention_ignored()
         for path in self.files:
             if kind(path) in TABLES:
-                yield from TABLES[kind(path)](path, column)
+                yield from self.tables[kind(path)](path, column)
             else:
                 yield from (({column: text}, "") for text in plain(path))
         if self.toy:
@@ -257,11 +264,11 @@ def split_names(names: str) -> list[str]:
     return [names] if names and os.path.exists(names) else [n for n in names.split(",") if n]
 
 
-def several(sources: str, columns: str, lines: bool = False) -> list[Corpus]:
+def several(sources: str, columns: str, **options: Any) -> list[Corpus]:
     """Each name between commas, with one column for all or a column for each."""
     names = split_names(sources)
     each = columns.split(",") if columns.count(",") == len(names) - 1 else [columns] * len(names)
-    return [Corpus(name, column, lines=lines) for name, column in zip(names, each)]
+    return [Corpus(name, column, **options) for name, column in zip(names, each)]
 
 
 def of_run(c: Any, source: str = "", **options: Any) -> Corpus:

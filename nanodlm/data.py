@@ -355,9 +355,9 @@ class Sequences:
         else:
             self.ends = document_ends(stream, eos)
             sizes = np.diff(self.ends, prepend=0)
-            rows = -(-sizes // length)
+            rows = -(-sizes // self.span)
             within = np.arange(rows.sum()) - np.repeat(rows.cumsum() - rows, rows)
-            self.starts = np.repeat(self.ends - sizes, rows) + length * within
+            self.starts = np.repeat(self.ends - sizes, rows) + self.span * within
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -35,16 +35,19 @@ class Model(loading.Model):
     def states(self, **flags: Any) -> Iterator[Tensor]:
         """All the samples' tokens (B, L), after each step. One not yet written is -1."""
         model, s = prepared(self, flags)
+        cli.idle(flags, False, "out gif show scorer compare compile batch_size", "on states")
         steps = sampler.walk(model, s, range(s.num_samples), sample.steering(model, s))
         return (tokens() for step, _, tokens in steps if step)
 
     def nll(self, texts: list[str] | str, draws: int = 32, seed: int = 0) -> list[float]:
         """Each text's nats, with its end. A long one is read in rows, each without the others.
 
-        That is exact for an autoregressive model, and for diffusion an estimate of a bound.
+        A row's is exact for an autoregressive model, and for diffusion an estimate of a bound.
         """
         if not hasattr(self.family, "nll"):
             raise ValueError(f"{self.name} is {self.family.ABOUT}, which gives no likelihood")
+        if draws < 1:
+            raise ValueError(f"draws={draws} must be 1 or more")
         eos, span, found = self.tokenizer.eos, self.config.length - 2, []
         for text in [texts] if isinstance(texts, str) else texts:
             ids = sampler.encode(self, text)

@@ -21,10 +21,11 @@ import families
 from config import Config
 from nanodlm import checkpoint, cli, data, fables, files, loading, runtime, vocabulary
 from nanodlm.cli import RANK, WORLD, idle, quoted, say
-from nanodlm.corpus import Corpus, of_run
+from nanodlm.corpus import Corpus, of_run, several
+from nanodlm.readers import TABLES, kind
 
 # These change nothing about the weights, so they are left out of a folder's name.
-UNNAMED = config.FREE - {"max_steps", "data", "lr_decay"} | {"preset", "loss"}
+UNNAMED = config.FREE - {"max_steps", "data", "val_data", "lr_decay"} | {"preset", "loss"}
 TOKENS_AN_HOUR = 3600 * 10**6  # that one core prepares
 WEEK = 7 * 24 * 3600
 # Dense bf16 operations a second, from the makers' data sheets. The first match counts.
@@ -39,11 +40,13 @@ def from_flags(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
         k: Corpus(flags[k]).source for k in ("data", "val_data") if flags.get(k) is not None
     }
     if flags.get("resume"):
-        return resumed(flags)
-    if flags.get("init_from"):
+        c, start = resumed(flags)
+    elif flags.get("init_from"):
         c, start = fine_tuned(flags)
     else:
         c, start = fresh({"preset": "paper" if device.type == "cuda" else "tiny"} | flags)
+    if "batch_size" not in flags and not c.resume:
+        c.batch_size += -c.batch_size % WORLD
     mention_idle(c, flags)
     c.out_dir = c.out_dir or str(Path("out") / folder_name(c, flags))
     return c, start
@@ -57,11 +60,10 @@ def fresh(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
         raise ValueError(f"--tokenizer={c.tokenizer} has a size of its own: drop --{min(clash)}")
     start: dict[str, Any] = {}
     if c.tokenizer == "chars":
-        texts = (
-            islice(of_run(c, n).documents(), c.max_docs or None)
-            for n in {c.data, c.val_data or c.data}
-        )
-        start["vocabulary"] = vocabulary.alphabet(chain(*texts))
+        say(f"reading {c.data} once, for its alphabet")
+        texts = islice(of_run(c).documents(), c.max_docs or None)
+        others = of_run(c, c.val_data).documents() if c.val_data else []
+        start["vocabulary"] = vocabulary.alphabet(chain(texts, others))
         size = len(start["vocabulary"])
     elif c.tokenizer != "bytes":
         start["vocabulary"] = vocabulary.described(c.tokenizer)
@@ -70,14 +72,18 @@ def fresh(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
 
 
 def mention_idle(c: Config, flags: dict[str, Any]) -> None:
-    plain = c.data in ("andersen", "fables") and not c.val_data
+    own = [p for name in (c.data, c.val_data) if name for p in several(name, c.text_column)]
+    tables = [kind(file) in TABLES for p in own if p.source != "andersen" for file in p.files]
     eager_cpu = runtime.pick_device(c.device).type == "cpu" and not c.compile
     idle(flags, c.ctr_lambda, "ctr_scale", "without --ctr_lambda")
     idle(flags, c.curriculum, "curriculum_steps", "without --curriculum")
     idle(flags, c.attractor_weight, "direction pool_padding", "without --attractor_weight")
     idle(flags, c.eval_size, "eval_every val_data", "with --eval_size=0")
     idle(flags, not c.init_from, "local_init open_init unigram_init table_init", "with --init_from")
-    idle(flags, not plain, "text_column lines", f"on {c.data}")
+    idle(flags, any(tables) or any(p.hub for p in own), "text_column", "without a table of yours")
+    idle(flags, not all(tables), "lines", "without a plain file")
+    idle(flags, not c.conditional, "pack", "on pairs")
+    idle(flags, c.loss in ("duo", "nelbo"), "closed_form", "on this loss")
     idle(flags, eager_cpu, "closed_form clean_stride", "unless a CPU trains, without --compile")
 
 
@@ -110,7 +116,7 @@ def fine_tuned(flags: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
             )
     names = asdict(source).keys() - config.FREE - config.marked("fresh")
     names = names - config.marked("data") if "data" in flags else names | config.marked("data")
-    if flags.get("source_column"):  # pairs have rows of their own
+    if not content["step"]:  # a release does not say how its rows were laid out
         names -= {"pack"}
     c = config.resolve(flags, {name: getattr(source, name) for name in names})
     if source.ctr_lambda and "ctr_lambda" not in flags:
@@ -206,6 +212,8 @@ def locked_folder(c: Config) -> Iterator[None]:
 
 def timed(c: Config, device: torch.device, rehearsal: Callable[..., Callable]) -> float:
     """Seconds a step, from its first two micro-batches."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)  # an attempt that failed does not count
     _spare = torch.empty(2**28 * (device.type == "cuda"), device=device)  # 1 GB, for T5 and DDP
     step = rehearsal(c, loading.build(c).to(device))
     count = math.ceil(c.batch_size / WORLD / c.micro_batch)

@@ -84,7 +84,8 @@ def check_flags(flags: dict) -> None:
     """What can be refused before any model is loaded."""
     s = from_flags(flags)
     if all(families.foreign(families.named(name), flags) for name in families.FAMILIES.values()):
-        a, b = (families.foreign(families.named(name), flags)[0] for name in ("uniform", "elf"))
+        a = families.foreign(families.named("uniform"), flags)[0]
+        b = (families.foreign(families.named("paired"), flags))[0]
         raise ValueError(f"--{a} is for flows and --{b} is not: drop one")
     if s.steps and s.greedy_steps > s.steps:
         raise ValueError(f"--greedy_steps={s.greedy_steps} is more than --steps: raise --steps")
@@ -156,12 +157,14 @@ def encode(model: Model, text: str) -> list[int]:
 def template(model: Model, s: Sampler) -> Tensor:
     """The prompt's tokens, with -1 wherever the model is to write. (L,)."""
     length, eos = model.config.length, model.tokenizer.eos
+    if data.END in s.prompt + s.repair and not model.config.pack:
+        raise ValueError(f"{model.name} writes one record at a time: leave out {data.END}")
     glued = model.config.tokenizer not in ("chars", "bytes")  # a word holds the space before it
     if s.repair:  # of any length. A packed row seldom opens with a word that has no space.
         space = " " * bool(glued and model.config.pack and not s.repair[0].isspace())
         return torch.tensor([eos, *encode(model, space + s.repair), eos])
     prompt = re.sub(r"(?<=\S) +(?=<gap:|\Z)", "", s.prompt) if glued else s.prompt
-    tokens = [eos] if s.prompt or (model.family.FRAMED and model.config.pack is False) else []
+    tokens = [eos] if s.prompt or (model.family.FRAMED and not model.config.pack) else []
     for index, part in enumerate(re.split(r"<gap:(\d{1,6})>", prompt)):
         if "<gap" in part:
             raise ValueError("a gap in --prompt needs its size in tokens: write it as <gap:5>")
@@ -200,7 +203,7 @@ def to_sample(model: Model, tokens: list[int], pooled: Tensor | None = None) -> 
     """Without its frame. Unless rows run across documents, a text stops at its first end."""
     eos, framed = model.tokenizer.eos, model.family.FRAMED
     inner = tokens[1:] if framed and tokens[0] == eos else tokens
-    if not (framed if model.config.pack is None else model.config.pack):
+    if not model.config.pack:
         inner = inner[: inner.index(eos)] if eos in inner else inner
         tokens = [eos, *inner, eos] if framed else inner
     elif framed:

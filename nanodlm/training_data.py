@@ -13,6 +13,18 @@ from nanodlm.cli import say
 from nanodlm.corpus import Corpus, of_run
 
 
+def resumed_tokens(c: Config, tokenizer: Any, corpus: Corpus, digest: str) -> data.Tokens | None:
+    """The run's own tokens, if this release or an earlier one reads the data as those."""
+    for how in {}, {"earlier": True}, {"earlier": True, "first_release": True}:
+        with contextlib.suppress(ValueError):
+            tokens = loading.tokens_of(
+                of_run(c, "", **how) if how else corpus, tokenizer, c.max_docs
+            )
+            if tokens.digest == digest:
+                return tokens
+    return None
+
+
 def tokenise(c: Config, start: dict[str, Any], corpus: Corpus) -> data.Tokens:
     """Fits a vocabulary into `start`, if the run wants one and has none."""
     if c.fit_vocab and "vocabulary" not in start:
@@ -20,12 +32,8 @@ def tokenise(c: Config, start: dict[str, Any], corpus: Corpus) -> data.Tokens:
         stream = loading.tokens_of(corpus, full, c.max_docs).train
         start["vocabulary"] = vocabulary.fit(full, stream, c.vocab_size)
     tokenizer = loading.tokenizer_for(c, start.get("vocabulary"))
-    tokens = loading.tokens_of(corpus, tokenizer, c.max_docs)
-    for first in False, True:  # as earlier releases read it
-        if start.get("tokens", tokens.digest) != tokens.digest and corpus.files:
-            with contextlib.suppress(ValueError):
-                as_then = of_run(c, first_release=first, links=False)
-                tokens = loading.tokens_of(as_then, tokenizer, c.max_docs)
+    tokens = resumed_tokens(c, tokenizer, corpus, start["tokens"]) if "tokens" in start else None
+    tokens = tokens or loading.tokens_of(corpus, tokenizer, c.max_docs)
     if start.get("tokens", tokens.digest) != tokens.digest:
         raise ValueError(f"the data in {c.data} has changed: restore it, or use --init_from")
     if c.t5 and "tokens" not in start:
@@ -62,7 +70,7 @@ def sequences(c: Config, tokens: data.Tokens, validation: bool) -> data.Sequence
         stream = tokens.validation
         name = "the validation split (--val_data or the last 5%; --eval_size=0 does without)"
     rows = data.Sequences(stream, c.length, tokens.eos, families.of(c).FRAMED, name, c.pack)
-    if rows.framed and c.pack is False and (extra := len(rows) - len(rows.ends)):
+    if rows.framed and not c.pack and (extra := len(rows) - len(rows.ends)):
         say(
             f"note: records too long for --length={c.length} are cut, into {extra:,} more rows; "
             "--lines makes each line of a plain file a record"

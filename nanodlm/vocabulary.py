@@ -109,11 +109,13 @@ class Characters(Fitted):
 
 
 def alphabet(documents: Iterable[Iterable[str]]) -> Vocabulary:
-    """Every character that occurs, and then the end of text."""
+    """Every character that occurs, and then the end of text, which writes none."""
     seen: set[str] = set()
     for group in data.groups(documents):
         seen.update(*(text for text, _ in group))
-    return {ord(c): c.encode().decode("latin-1") for c in sorted(seen)} | {-1: data.END}
+    if not seen:
+        raise ValueError("the data holds no text: check --data and --text_column")
+    return {ord(c): c.encode().decode("latin-1") for c in sorted(seen)} | {-1: ""}
 
 
 def described(name: str) -> str:

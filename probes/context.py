@@ -155,8 +155,8 @@ class ProbeContext:
         if s.data or (
             model.family.KIND == "flow" and c.preset == "paper" and c.data == "openwebtext"
         ):
-            return several(s.data or "xsum", s.text_column, c.lines)
-        return several(c.val_data or c.data, c.text_column, c.lines)
+            return several(s.data or "xsum", s.text_column, lines=c.lines)
+        return several(c.val_data or c.data, c.text_column, lines=c.lines)
 
     def corpora(self, model: Model) -> Iterator[tuple[Corpus, data.Tokens]]:
         c, s = model.config, self.s

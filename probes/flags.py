@@ -49,6 +49,8 @@ def check(name: str, flags: dict[str, Any]) -> set[str]:
         unread |= flags.keys() & {"cola_model"}
     if name == "score" and not flags.get("data"):  # it limits the real text
         unread |= flags.keys() & {"max_docs"}
+    if name in ("task", "reward", "nonwords") and not flags.get("ace_lambda"):  # not steered
+        unread |= flags.keys() & {"ace_scale", *DIRECTION.split()}
     if unread:
         say(f"note: {name} does not use --{', --'.join(sorted(unread))}")
     return unread

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ import metrics
 import sample
 import usdm
 from families import uniform
-from nanodlm import jsonl, sampler, scoring
+from nanodlm import sampler, scoring
 from nanodlm.loading import Model
 from probes import REAL, Panel, Row, probe
 from probes.context import ProbeContext
@@ -145,8 +144,6 @@ def compare(lab: ProbeContext) -> Iterator[Row]:
         row = {"ckpt": model.name} | scoring.likelihood(
             model, next(lab.held_out(model))[1], 10, lab.s.seed
         )
-        log = jsonl.read(Path(model.config.out_dir, "log.jsonl"))
-        row["best_logged"] = min(filter(None, (r.get("bits_per_byte") for r in log)), default=None)
         row |= lab.score(model, lab.samples(model))
         passes = list[int]()
         with model.net.blocks[0].register_forward_hook(lambda *_, seen=passes: seen.append(1)):

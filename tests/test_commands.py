@@ -47,6 +47,7 @@ MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench
         ("sample --steps=2 --greedy_steps=3", "more than --steps"),
         ("sample --steps=0", "above 0"),
         ("sample --top_p=2", "below 1"),
+        ("sample --temperature=0.5 --cfg=1", "--cfg is for flows and --temperature is not"),
         ("sample --repair=", "--repair takes a text"),
         ("sample --out=k --gif=k", "are one file"),
         ("train --tokenizer=bytes --vocab_size=300", "has a size of its own"),
@@ -89,7 +90,7 @@ def test_flag_forms_and_precedence():
     flags = cli.parse(config.Config, ["--compile=False", "--lr", "1", "--resume"], "")
     assert flags == {"compile": False, "lr": 1.0, "resume": True}
     c = config.resolve({"preset": "tiny", "width": 64})
-    assert (c.clip, c.depth, c.width) == (1, 4, 64)
+    assert (c.clip, c.depth, c.width) == (1, 3, 64)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_windows_give_each_position_its_own_features_with_context_around(size):
             return torch.stack([z, z - z[:, 1:2], z[:, -2:-1] - z], -1)
 
     z = torch.arange(size + 2)[None]
-    own, left, right = uniform.in_windows(Positions(), z, None)[0].T
+    own, left, right = uniform.in_windows(Positions(), z, 1)[0].T
     assert own.tolist() == z[0].tolist()
     assert (left[4:-1] >= 3).all() and (right[1:-4] >= 3).all()
 

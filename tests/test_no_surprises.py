@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL_FLOW, fit, rows_of, saved, small
+from conftest import GOLDEN, SMALL_FLOW, fit, rows_of, saved, small
 
 import config
 import metrics
@@ -99,8 +99,9 @@ def test_links_are_followed_and_each_file_is_read_once():
         Path("data", link).symlink_to(target)
     assert [text[:4] for text in texts("data")] == ["data", "else"]
     with pytest.MonkeyPatch.context() as patch:  # a run of an earlier release still resumes
-        patch.setattr(train, "of_run", lambda c: Corpus(c.data, links=False))
-        fit("--max_steps=1 --out_dir=run", data="data")
+        patch.setattr(train, "of_run", lambda c: Corpus(c.data, earlier=True))
+        Path("a.tsv").write_text('id\ttext\n1\t"a\n2\tb\n3\tc"\n4\td\n')
+        fit("--max_steps=1 --out_dir=run --data=data,a.tsv")
     train.main(["--resume", "--out_dir=run", "--max_steps=2"])
 
 
@@ -183,7 +184,7 @@ def test_text_without_spaces_is_measured_by_character_and_no_english_dictionary_
 
 def test_the_library_checks_its_keywords_as_the_command_does(runs):
     model = nanodlm.load(Path(runs["duo"]))
-    assert model.sample(seed=np.int64(3)) == model.sample(seed=3)
+    assert model.sample(seed=np.int64(3)) == model.sample(seed=3) == model.sample(seed=3.0)
     for flags in {"num_samples": np.int64(0)}, {"top_p": np.float32(-1)}, {"precision": "bfloat16"}:
         with pytest.raises(ValueError, match=f"--{min(flags)}="):
             model.sample(**flags)
@@ -360,3 +361,20 @@ def test_the_run_ends_with_its_result_and_the_command_that_it_is_to_be_compared_
     train.main(comparing.partition("train.py")[2].split())
     one, other = (json.loads(p.read_text()) for p in Path("out").glob("*/config.json"))
     assert {key for key in one if one[key] != other[key]} == {"ctr_lambda", "out_dir"}
+
+
+def test_a_record_longer_than_a_row_loses_no_token():
+    rows = data.Sequences(np.array([*range(1, 15), 99]), 8, 99, True, "a", False).spread(9)[0]
+    assert rows[rows != 99].tolist() == list(range(1, 15)) and len(rows) == 3
+
+
+def test_a_release_is_fine_tuned_on_packed_rows():
+    pytest.importorskip("safetensors")
+    for name in "elf", "duo":
+        assert run_setup.from_flags({"init_from": str(GOLDEN / f"{name}_tiny.safetensors")})[0].pack
+    assert config.Config().pack and not config.Config(loss="flow").pack
+
+
+def test_the_tiny_batch_divides_among_eight_processes(monkeypatch):
+    monkeypatch.setattr(run_setup, "WORLD", 8)
+    assert run_setup.from_flags({"preset": "tiny"})[0].batch_size == 16

@@ -41,7 +41,7 @@ def inflate(monkeypatch, steps):
 def test_a_diverged_run_fails_and_names_a_checkpoint_that_trains():
     flags = "--lr=30 --muon_lr=0 --warmup_steps=2000 --max_steps=200 --save_every=20 --out_dir=run"
     with pytest.raises(ValueError, match="--init_from=run/before-divergence.pt"):
-        fit(flags)
+        fit(f"{flags} --embedding_lr=1")
     with pytest.raises(ValueError, match="before-divergence.pt"):
         train.main(["--resume", "--out_dir=run"])
     fit("--init_from=run/before-divergence.pt --max_steps=40 --out_dir=again")

@@ -59,6 +59,7 @@ def test_a_short_run_learns_and_its_average_keeps_up(runs, name, capsys):
 @pytest.mark.parametrize("flags", [{"ctr_lambda": 0.02}, {"curriculum": True}, {"loss": "flow"}])
 def test_accumulation_gives_the_whole_batchs_gradient(flags):
     sizes = {"preset": "tiny", "width": 16, "depth": 1, "vocab_size": 300, "batch_size": 32}
+    sizes["precision"] = "float32"
     c, gradients = config.resolve(sizes | flags), []
     net, tokens = randomised(loading.build(c)), torch.randint(300, (32, 9))
     table, batch = torch.randn(300, c.channels), (tokens, torch.rand(32, 9) < 0.8)
