@@ -150,7 +150,6 @@ class Progress:
             self.board.close()
         if WORLD > 1:
             dist.barrier()
-            dist.destroy_process_group()
         if self.stopping:
             flags = quoted("--resume", f"--out_dir={c.out_dir}")
             say(f"saved step {self.step}; to go on: python train.py {flags}")

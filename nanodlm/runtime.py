@@ -1,5 +1,6 @@
 """Where and how tensors are computed: the device, the precision, compilation and seeds."""
 
+import atexit
 import functools
 import hashlib
 import os
@@ -87,6 +88,7 @@ def agreed(value: float, device: torch.device) -> float:
         return value
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(torch.distributed.destroy_process_group)  # before DDP is freed, it can hang
     values = torch.tensor(float(value), device=device)
     torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MAX)
     return float(values)
