@@ -194,7 +194,8 @@ def example(model: Model, *_: Tensor) -> dict[str, Any]:
 
 
 def steps(model: Model) -> int:
-    return model.config.length
+    """With few steps tokens often change at once, unaware of each other, which breaks a record."""
+    return model.config.length if model.config.pack else max(model.config.length, 256)
 
 
 def check(c: Config, s: Sampler) -> None:

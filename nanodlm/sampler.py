@@ -27,7 +27,7 @@ class Sampler:
     num_samples: int = 4  # how many texts
     batch_size: int = 16  # how many at once
     seed: int = 0  # the same seed gives the same texts
-    steps: int | None = None  # in all; by default 64 for ELF, else the authors' or the length
+    steps: int | None = None  # in all; by default the family's: 64 for ELF, the length for tokens
 
     # Models of tokens
     greedy_steps: int = 0  # how many of the steps, at the end, take the argmax

@@ -171,6 +171,5 @@ def test_the_bound_comes_near_a_known_entropy_from_above(loss):
     rows = training_data.validation_rows(model.config, tokens)[0]
     nats, entropy = model.family.nll(model, rows, 20), -0.7 * math.log(0.7) - 0.3 * math.log(0.1)
     ratio = nats / (math.log(4) + 29 * entropy)
-    print(loss, ratio.mean(), ratio.std() / len(ratio) ** 0.5)
     assert 1 - 3 * ratio.std() / len(ratio) ** 0.5 < ratio.mean() < 1.1
     assert set("".join(s.text for s in model.sample(num_samples=64))) == set("ACGT")

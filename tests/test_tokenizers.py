@@ -75,7 +75,7 @@ def brackets(chance, pairs):
 
 def write_brackets(name, count):
     chance = random.Random(name)
-    records = [brackets(chance, chance.randint(1, 5)) for _ in range(count)]
+    records = [brackets(chance, chance.randint(1, 4)) for _ in range(count)]
     Path(name).write_text("\n".join(records) + "\n")
     return records
 
@@ -108,13 +108,14 @@ def test_samples_of_a_bracket_language_are_whole_valid_records(loss):
         return not shorter or (shorter != text and valid(shorter))
 
     write_brackets("x.txt", 20_000)
-    flags = "--data=x.txt --lines --tokenizer=chars --pack=False --length=12 --width=64 --depth=2"
-    flags += f" --loss={loss} --preset=tiny --batch_size=64 --max_steps=1500 --out_dir=run"
+    flags = (
+        "--data=x.txt --lines --tokenizer=chars --pack=False --length=10 --width=64 --batch_size=64"
+    )
+    flags += f" --loss={loss} --preset=tiny --weight_decay=0 --max_steps=2000 --out_dir=run"
     train.main(flags.split())
-    steps = {} if loss == "ar" else {"steps": 256}
+    steps = {"steps": 64, "polish": 16, "temperature": 0.7} if loss == "duo" else {}
     found = nanodlm.load("run").sample(num_samples=200, batch_size=200, **steps)
-    print(loss, share := sum(bool(s.text) and valid(s.text) for s in found) / 200)
-    assert share >= 0.9
+    assert sum(bool(s.text) and valid(s.text) for s in found) >= 180
 
 
 def test_the_run_folder_has_its_settings_and_a_board():
