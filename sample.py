@@ -4,7 +4,7 @@
     python sample.py --greedy_steps=5 --show            uniform-state diffusion, as it denoises
     python sample.py --prompt="The old <gap:3> said,"   fill a gap, and continue
     python sample.py --repair="He went into government house."
-    python sample.py --polish=64 --temperature=0.7      redraw tokens with a Gibbs corrector
+    python sample.py --polish=48 --temperature=0.6      redraw tokens with a Gibbs corrector
 
 Samples go to standard output and all else to standard error. Brackets below hold the defaults.
 """

@@ -15,10 +15,11 @@ and, where it applies,
     configure(given, flags)          its own defaults, in place of the plain presets
     check(c, s)                      refuses a sampler that it cannot run
     defaults(model, s)               its own defaults for a sampler
-    example(model, ...), figures     the flags of the log's sample; more figures for the log
+    example, figures, advice         the log's sample, its extra figures, and how best to sample
     rows(c, tokens, validation)      its own layout of rows
     encoder(c, kept, tokens, device) tokens to latents, for training
     decode(model, s, state, ...)     latents to tokens
+    embeddings, respond, flops       for the probes of a flow, and for its share of a GPU's peak
 """
 
 import importlib

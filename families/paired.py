@@ -21,7 +21,7 @@ from nanodlm.sampler import Sampler
 
 KIND, ABOUT, FRAMED = "pairs", "a conditional flow", False
 FLAGS = elf.FLAGS | {"source_column", "source_length", "prompt", "sources", "cfg"}
-SAMPLER, ADVICE = {"guidance": 1.0, "churn": 0.0}, "--prompt=SOURCE"
+SAMPLER = {"guidance": 1.0, "churn": 0.0}
 PADDING, TARGET, SOURCE = 0, 1, 2  # a position's part in its row
 network, encoder, steps = elf.network, elf.encoder, elf.steps
 embeddings, flops = elf.embeddings, elf.flops
@@ -95,6 +95,10 @@ rows, objective = Pairs, Paired
 def example(model: Model, tokens: Tensor, parts: Tensor) -> dict[str, Any]:
     """The flags that sample from a validation row's source."""
     return SAMPLER | {"prompt": model.tokenizer.decode(tokens[parts == SOURCE].tolist())}
+
+
+def advice(c: Config) -> str:
+    return "--prompt=SOURCE"
 
 
 def defaults(model: Model, s: Sampler) -> dict[str, Any]:

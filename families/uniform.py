@@ -31,7 +31,6 @@ FLAGS = SHARED | {
     *("closed_form", "greedy_steps", "keep_bonus", "polish", "repair", "damage"),
 }
 SCHEDULES: dict[str, usdm.Schedule] = {"sedd": usdm.geometric}  # by --loss; else log-linear
-ADVICE = "--steps=16 --polish=48 --temperature=0.7"  # the best sampler in docs/results.md
 POLISHING = 0.98  # the alpha that the corrector tells the network
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "nelbo": usdm.nelbo_loss,
@@ -187,6 +186,14 @@ def figures(model: Model, x: Tensor) -> dict[str, float]:
     z = damage(x, 0.2, model.config.vocab_size, runtime.seeded(0, 0.2))
     best = torch.cat([guess(model, rows, 0.2, 0) for rows in z.split(model.config.micro_batch)])
     return {"clean_acc": float((best == x)[:, 1:-1][(z == x)[:, 1:-1]].float().mean())}
+
+
+def advice(c: Config) -> str:
+    """The samplers that `probe.py samplers` finds best, at the default number of passes."""
+    quarter = max(1, c.length // 4)
+    if c.ctr_lambda:
+        return f"--greedy_steps={quarter}"
+    return f"--steps={quarter} --polish={3 * quarter} --temperature=0.6"
 
 
 def example(model: Model, *_: Tensor) -> dict[str, Any]:

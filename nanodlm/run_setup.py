@@ -268,7 +268,7 @@ def too_long(c: Config, flags: dict[str, Any], seconds: float) -> bool:
 
 def next_commands(c: Config) -> str:
     """To sample a finished run, and to train the one that shows what CTR-Reg did."""
-    best = getattr(families.of(c), "ADVICE", "").split()
+    best = getattr(families.of(c), "advice", lambda _: "")(c).split()
     lines = [f"done; to sample: python sample.py {quoted(f'--ckpt={c.out_dir}', *best)}"]
     if c.ctr_lambda:
         usual = asdict(config.resolve({"preset": c.preset, "loss": c.loss}))
