@@ -50,11 +50,11 @@ def pick_precision(name: str, device: torch.device, on_cpu: bool = False) -> str
 
 @functools.cache
 def bf16_pays() -> bool:
-    """A CPU that has it multiplies several times faster. One that emulates it is far slower."""
+    """A CPU that has it multiplies twice as fast or more. One that emulates it is slower."""
     ones = torch.ones(256, 256)
     products = (functools.partial(torch.mm, m, m) for m in (ones, ones.bfloat16()))
     wide, narrow = (min(seconds(product, ones.device) for _ in range(20)) for product in products)
-    return 2 * narrow < wide
+    return 1.4 * narrow < wide
 
 
 @contextmanager
