@@ -1,19 +1,23 @@
 #!/usr/bin/env bash
 # How the shipped checkpoints are made. It writes under out/demos; copy the .pt files to assets/.
-# On a CPU without native bf16, empty BF16.
 set -euo pipefail
-D=out/demos BF16="--precision=bf16 --compile"
+D=out/demos
 train() { python train.py --preset=tiny --out_dir="$D/$1" "${@:2}"; }
 share() { python export.py --ckpt="$D/$1" --out="$D/$1.pt" "${@:2}"; }
 
-train demo-tales --max_steps=5000 --compile
-train demo-tales-ctr --max_steps=5000 --ctr_lambda=0.02 --compile
-train demo-fables --loss=flow --encoder=t5 --data=fables --vocab_size=320 $BF16 # a toy language
+# The demos' recipe, where it is not the tiny preset's
+DIT="--depth=4 --batch_size=32 --muon_lr=0.02 --warmup_steps=100 --lr_decay=0 --weight_decay=0
+  --beta2=0.999 --embedding_lr=1 --time_bell=0 --clean_stride=1 --open_init=False
+  --unigram_init=False --table_init=False --closed_form=False --precision=float32"
+
+train demo-tales $DIT --max_steps=5000 --compile
+train demo-tales-ctr $DIT --max_steps=5000 --ctr_lambda=0.02 --compile
+train demo-fables --loss=flow --encoder=t5 --data=fables --vocab_size=320 --compile # a toy language
 for name in demo-tales demo-tales-ctr demo-fables; do share $name; done
 
 # The smaller demos, on GPT-2's first tokens
 SLICE="--fit_vocab=False --vocab_size=2048"
-train demo-duo $SLICE --max_steps=2000
-train demo-duo-ctr $SLICE --max_steps=2000 --ctr_lambda=0.02
-train demo-flow $SLICE --vocab_size=8192 --max_steps=6000 --loss=flow $BF16
+train demo-duo $DIT $SLICE --max_steps=2000
+train demo-duo-ctr $DIT $SLICE --max_steps=2000 --ctr_lambda=0.02
+train demo-flow $SLICE --vocab_size=8192 --max_steps=6000 --loss=flow --compile
 for name in demo-duo demo-duo-ctr demo-flow; do share $name --precision=bf16; done

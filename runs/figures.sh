@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
 # The pictures in the README and docs, under out/figures; copy them to docs/figures.
-# curves.png needs the runs of demos.sh: probe.py curves --ckpt=out/demos/demo-tales,out/demos/demo-tales-ctr
-set -euo pipefail
+# curves.png and families.gif need the runs of families.sh.
+set -euoset -euo pipefail
 D=out/figures
 python probe.py markov --out_dir=$D
 python probe.py corruption --keep_bonus=2 --out_dir=$D
 python probe.py churn --keep_bonus=2 --num_samples=64 --out_dir=$D
 python probe.py window --num_samples=100 --scorer=distilbert/distilgpt2 --out_dir=$D
+python probe.py samplers --num_samples=128 --scorer=distilbert/distilgpt2 --out_dir=$D
+python probe.py curves --ckpt=out/families/uniform,out/families/uniform-ctr --out_dir=$D
 
 python - <<'PY'
 from pathlib import Path
 import metrics, nanodlm
+from PIL import Image, ImageSequence
 from nanodlm import show
 from nanodlm.sampler import Sampler
-from nanodlm.watcher import Watcher
+from nanodlm.scoring import Watcher
 from sample import samples
 
 # The greedy steps that the lesson's two `--show` commands end with.
@@ -29,4 +32,22 @@ pair = max(pairs, key=lambda pair: metrics.seq_rep(pair[0].text))
 for name, title, sample in zip(["looping", "escaping"], ["Without ACE", "With ACE"], pair):
     title += f": seq-rep-4 {metrics.seq_rep(sample.text):.0%}"
     show.save_gif(Path(f"out/figures/{name}.gif"), [(title, show.repeats(sample.text))], 60)
+
+# Three families side by side. Each takes 63 steps, and its frames are numbered, so none is merged.
+columns = []
+for name, title in ("uniform-ctr", "Uniform"), ("masked", "Masked"), ("ar", "Autoregressive"):
+    model = nanodlm.load(f"out/families/{name}")
+    s = Sampler(num_samples=1, steps=63, greedy_steps=16 * (title == "Uniform"))
+    list(samples(model, s, watch=(watcher := Watcher(model, s, live=False))))
+    frames = [(f"{title}, step {i}", spans) for i, (_, spans) in enumerate(watcher.frames)]
+    show.save_gif(path := Path(f"out/figures/{name}.gif"), frames, 32)
+    columns.append([frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(path))])
+width, height, wide = columns[0][0].width, max(frames[0].height for frames in columns), []
+for frames in zip(*columns):
+    image = Image.new("RGB", (3 * width, height), show.PAPER)
+    for index, frame in enumerate(frames):
+        image.paste(frame, (index * width, 0))
+    wide.append(image.quantize(16))
+timing = {"duration": [150] * (len(wide) - 1) + [3000], "loop": 0}
+wide[0].save("out/figures/families.gif", save_all=True, append_images=wide[1:], **timing)
 PY
