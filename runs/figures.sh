@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The pictures in the README and docs, under out/figures; copy them to docs/figures.
 # curves.png and families.gif need the runs of families.sh.
-set -euoset -euo pipefail
+set -euo pipefail
 D=out/figures
 python probe.py markov --out_dir=$D
 python probe.py corruption --keep_bonus=2 --out_dir=$D
