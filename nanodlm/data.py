@@ -211,7 +211,7 @@ def ahead(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[tuple[An
     with ThreadPoolExecutor(THREADS) as pool:
         for item in items:
             jobs.append((item, pool.submit(work, item)))
-            if len(jobs) > THREADS:
+            if len(jobs) > 4 * THREADS:  # enough that none waits for the caller
                 item, job = jobs.popleft()
                 yield item, job.result()
         yield from ((item, job.result()) for item, job in jobs)

@@ -227,7 +227,7 @@ def test_an_interrupted_stream_is_not_read_again(hub, monkeypatch, max_docs):
     with pytest.raises(KeyboardInterrupt):
         tokens("some/body", max_docs=max_docs)
     assert tokens("some/body", max_docs=max_docs).stream.tolist() == whole
-    assert len(read) <= (max_docs or 60) + 7  # the group being read, and one being encoded
+    assert len(read) <= (max_docs or 60) + 16  # five groups under way; starting afresh is 33
 
 
 def test_a_stream_that_breaks_on_the_way_is_named_and_leaves_no_cache(hub, monkeypatch):

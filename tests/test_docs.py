@@ -51,7 +51,7 @@ def unknown_flags(text):
         for part in line.split("`"):
             call = re.search(rf"\b({'|'.join(fields)})(?:\.py |(?<=probe) (?=\w+ --))(.*)", part)
             known = fields[call[1]] if call else set().union(*fields.values(), ["nproc_per_node"])
-            flags = re.findall(r"(?<![\w-])--([a-z_]+)", call[2] if call else part)
+            flags = re.findall(r"(?<![\w-])--([a-z_]\w*)", call[2] if call else part)
             unknown += [flag for flag in flags if flag not in known]
     return unknown
 
