@@ -41,8 +41,9 @@ def tokenise(c: Config, start: dict[str, Any], corpus: Corpus) -> data.Tokens:
     if c.val_data:
         return tokens._replace(held_out_from=len(tokens.stream))
     if families.of(c).FRAMED and not c.pack:  # no record is split
-        rest = int((tokens.stream[tokens.held_out_from - 1 :] == tokens.eos).argmax())
-        return tokens._replace(held_out_from=tokens.held_out_from + rest)
+        ends = data.document_ends(tokens.stream, tokens.eos)
+        split = ends[ends <= tokens.held_out_from].max(initial=ends[0])
+        return tokens._replace(held_out_from=int(split))
     return tokens
 
 
