@@ -156,12 +156,12 @@ def test_an_interrupted_preparation_goes_on_where_it_stopped(monkeypatch):
     monkeypatch.setattr(data, "PIECE", 60)
     monkeypatch.setattr(data, "NOTE_EVERY", 0)
     monkeypatch.setattr(data, "THREADS", 2)
-    texts = [[f"Document {i}. " * (1 + i % 9)] for i in range(40)]
+    texts = [[f"Document {i}. " * (1 + i % 9)] for i in range(50)]
     bpe, seen = data.BPE(300), []
     whole = data.prepare(texts, "whole", bpe, held_out_docs=20)
 
     def interrupted():
-        yield from texts[:30]
+        yield from texts[:40]  # the last dozen or so are still with the threads
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
