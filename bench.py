@@ -303,7 +303,7 @@ def learning(b: Bench) -> Iterator[Row]:
             before = sum(os.times()[2:4])
             subprocess.run([*line, "--out_dir=."], cwd=folder, check=True, capture_output=True)
             bits = jsonl.read(Path(folder, "log.jsonl"))[-1]["bits_per_byte"]
-        row = {"case": f"{steps} steps", "bits per byte": bits, "reached": bits <= b.s.bits}
+        row = {"case": f"tiny, {steps} steps", "bits per byte": bits, "reached": bits <= b.s.bits}
         yield row | {"CPU-seconds": sum(os.times()[2:4]) - before}
         if row["reached"]:
             return
