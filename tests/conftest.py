@@ -12,6 +12,7 @@ from nanodlm import loading
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(__file__).parent / "golden"
+FORMATS = Path(__file__).parent / "formats"
 SMALL = "--preset=tiny --device=cpu --width=16 --heads=2 --depth=1 --length=16 --vocab_size=300"
 SMALL += " --batch_size=5 --eval_size=4 --warmup_steps=2 --precision=float32"
 SMALL_FLOW = "--loss=flow --channels=8 --bottleneck=8"
@@ -53,6 +54,35 @@ def randomised(net):
     for parameter in net.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return net
+
+
+def write(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def release(name, size=None):
+    """The golden LangFlow or Plaid as its authors ship it, with `size` tokens."""
+    import tokenizers
+    from safetensors.torch import load_file, save_file
+
+    size = size or {"langflow": 50_257, "plaid": 257}[name]
+    weights = load_file(GOLDEN / f"{name}_tiny.safetensors")
+    for key, value in sorted(weights.items()):
+        by_token = ("vocab_embed", "t_layer.linear", "matrix", "t_linear.")
+        if size != 64 and any(part in key for part in by_token) and len(value) == 64:
+            weights[key] = torch.randn(size, *value.shape[1:])
+    Path(name).mkdir()
+    if name == "langflow":
+        save_file(weights, "langflow/model.safetensors")
+        Path("langflow/config.json").write_text('{"model_length": 24}')
+        return name
+    for part in "model", "embedding_matrix", "noise_schedule", "gamma_bounds":
+        own = {k.partition("/")[2]: v for k, v in weights.items() if k.startswith(f"{part}/")}
+        torch.save(own, f"plaid/{part}.pt")
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator(["the old man"], vocab_size=257, special_tokens=["<end>"])
+    bpe.save("plaid/owt2_tokenizer.json")
+    return name
 
 
 def write_stories(path):
