@@ -25,7 +25,8 @@ def pool(estimates: Iterable[Tensor]) -> Tensor:
 
 def thirds(repetition: Tensor, share: float = 1 / 3) -> tuple[Tensor, Tensor]:
     """Indices of the trapped and the free samples. Cutting by rank keeps them apart in a tie."""
-    order, count = repetition.argsort(stable=True), int(len(repetition) * share + 1e-9)
+    order = repetition.argsort(stable=True)
+    count = int(len(repetition) * share + 1e-9)
     if count == 0:
         raise ValueError(f"{len(repetition)} samples are too few to split: use more")
     return order[-count:], order[:count]

@@ -1,325 +1,163 @@
-"""Speed and memory of the real steps, beside their plain forms and their floors.
+"""Speed and memory of the real steps, beside their plain forms.
 
     python bench.py                      everything, at the papers' sizes
     python bench.py --only=sampling      one part
     python bench.py --preset=tiny        a quick look
 
-The cases of each part are warmed up, then timed in turn. Brackets below hold the defaults.
+The cases of each part are warmed up, then timed in turn.
 """
 
-import functools
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from pathlib import Path
+from statistics import median
 from typing import Any, Literal
 
 import torch
-from tqdm import tqdm
 
-import ace
 import config
+import families
 import flow_sc
 import train
 import usdm
-from config import Device, Precision
-from families.elf import Flow
-from families.uniform import Uniform
-from nanodlm import chunked_head, cli, jsonl, loading, run_setup, runtime
-from probes import baselines, figures
-from train import LOSSES, token_loss
-
-Row = dict[str, Any]
-Case = Callable[[], Any]
-PEAK_FLOPS, whole_step = run_setup.PEAK_FLOPS, train.rehearsal
+from support import cli, runtime
+from support.checkpoint import Checkpoint
+from support.rows import Batch
 
 
 @dataclass
-class Settings:
-    only: str = "sampling,training,whole,memory,flow,start"  # the parts to run; also learning
+class Bench(config.Hardware):
+    only: str = "sampling,training,flow"  # the parts to run
     preset: Literal["tiny", "paper"] = "paper"  # the networks' sizes
-    batch_size: int | None = None  # sequences; by default 8 on a GPU and 1 on a CPU
+    batch_size: int = 0  # sequences; by default 8 on a GPU and 1 on a CPU
     length: int = 512  # tokens per sequence
     steps: int = 512  # of the ancestral run
     repeats: int = 3  # timings of each case
-    device: Device = "auto"
-    precision: Precision = "auto"
-    compile: bool = True  # compile the product's training step and its floor
-    bits: float = 1.89  # per byte, for learning to reach
 
-    POSITIVE = ("batch_size", "length", "steps", "repeats")
+    POSITIVE = "batch_size length steps repeats"
 
+    def __post_init__(self) -> None:
+        self.place = runtime.pick_device(self.device)
+        self.batch_size = self.batch_size or (8 if self.place.type == "cuda" else 1)
+        self.precision = runtime.pick_precision(self.precision, self.place)  # type: ignore
+        self.mixed = runtime.autocast(self.place, self.precision)
 
-class Bench:
-    def __init__(self, s: Settings) -> None:
-        self.s, self.device = s, runtime.training_device(s.device, s.precision)
-        self.precision = runtime.pick_precision(s.precision, self.device)
-        self.name = f"{self.device}, {torch.get_num_threads()} threads"
-        if self.device.type == "cuda":
-            self.name = torch.cuda.get_device_name(self.device)
-        self.batch = s.batch_size or (8 if self.device.type == "cuda" else 1)
-        self.tokens = self.batch * s.length
+    def run(self, loss: str, **flags: Any) -> tuple[train.Run, Batch]:
+        """Whole fives hold a flow's three roles in their true proportions."""
+        rows = 5 * -(-self.batch_size // 5) if loss == "flow" else self.batch_size
+        given = {"preset": self.preset, "loss": loss, "length": self.length, "batch_size": rows}
+        given |= {"precision": self.precision, "compile": self.compile is not False}
+        c = families.of(given).Settings.resolved(given | flags)
+        run = train.set_up(c, Checkpoint({}), self.place)
+        torch.nn.init.normal_(run.model.net.head.weight, std=0.02)  # zeros are not typical
+        x = torch.randint(c.vocab_size, (rows, c.length))
+        return run, Batch(x, x >= 0)
 
-    def network(self, loss: str) -> tuple[config.Config, Any]:
-        c = config.resolve({"preset": self.s.preset, "loss": loss, "length": self.s.length})
-        net = loading.build(c).to(self.device)
-        torch.nn.init.normal_(net.head.weight, std=0.02)  # a head of zeros is not typical
-        return replace(c, compile=self.s.compile), net
+    def race(self, *cases: Callable[[], Any]) -> list[list[float]]:
+        """Each round's timings. Taking turns spreads the machine's drift over all the cases."""
+        rounds = range(1 + self.repeats)
+        return [[runtime.seconds(case, self.place) for case in cases] for _ in rounds][1:]
 
-    def mixed(self, function: Callable[..., Any], *args: Any) -> Any:
-        with runtime.autocast(self.device, self.precision):
-            return function(*args)
+    def backward(self, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
+        return lambda: self.mixed(loss)().backward()
 
-    def seconds(self, case: Case) -> float:
-        return runtime.seconds(case, self.device)
-
-    def race(self, cases: dict[str, Case]) -> dict[str, list[float]]:
-        """Each case's timings. Taking turns spreads the machine's drift over all of them."""
-        rounds = tqdm(range(1 + self.s.repeats), ", ".join(cases)[:40], leave=False)
-        times = [[self.seconds(case) for case in cases.values()] for _ in rounds]
-        return {name: list(column) for name, column in zip(cases, zip(*times[1:]))}
-
-    def peak(self, case: Case, all_held: bool = False) -> int:
-        """The most that the case's own tensors hold at once, in MB; or all that a GPU holds."""
-        if self.device.type == "cuda":
+    def peak(self, case: Callable[[], Any]) -> int:
+        """The most that the case's own tensors hold at once, in MB."""
+        if self.place.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-            before = 0 if all_held else torch.cuda.memory_allocated()
+            before = torch.cuda.memory_allocated()
             case()
             return (torch.cuda.max_memory_allocated() - before) >> 20
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             case()
-        events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore
-        events.sort(key=lambda event: event.start_ns())
-        return max(accumulate(event.nbytes() for event in events)) >> 20
-
-    def row(self, case: str, times: list[float], tokens: int = 0, **others: list[float]) -> Row:
-        """With `speed_up` and `over_floor`, each the median of its ratio round by round."""
-        middle = statistics.median(times)
-        row = {
-            "case": case,
-            "seconds": middle,
-            "spread": f"{(max(times) - min(times)) / middle:.0%}",
-        }
-        row["tokens/s"] = round((tokens or self.tokens) / middle)
-        row["speed_up"] = ratio(others["dense"], times) if "dense" in others else None
-        return row | {"over_floor": ratio(times, others["floor"]) if "floor" in others else None}
+        events = sorted(profile.kineto_results.events(), key=lambda e: e.start_ns())  # type: ignore
+        return max(accumulate(e.nbytes() for e in events if e.name() == "[memory]")) >> 20
 
 
-def ratio(a: Sequence[float], b: Sequence[float]) -> float:
-    return statistics.median(x / y for x, y in zip(a, b))
+def compared(name: str, rounds: list[list[float]]) -> str:
+    ours, plain = map(median, zip(*rounds))
+    ratios = sorted(slow / fast for fast, slow in rounds)
+    spread = f"{median(ratios):.2f} [{ratios[0]:.2f}, {ratios[-1]:.2f}]"
+    return f"{name}: ours {ours:.3g} s, plain {plain:.3g} s, speed-up {spread}"
 
 
-def share(case: str, part: list[float], whole: list[float]) -> Row:
-    return {"case": case, "share of a step": f"{ratio(part, whole):.2%}"}
-
-
-@torch.no_grad()
-def sampling(b: Bench) -> Iterator[Row]:
+def sampling(b: Bench) -> Iterator[str]:
     """The trunk costs the same at every step. The lazy draw does not, so all of them are run."""
-    c, net = b.network("duo")
-    K, trunk = c.vocab_size, functools.partial(b.mixed, net.eval())
-    z = torch.randint(K, (b.batch, c.length), device=b.device)
-    sigma, alphas = torch.ones(b.batch, device=b.device), torch.tensor([0.502, 0.5])
-    features, generators = trunk(z, sigma), [runtime.seeded(i) for i in range(b.batch)]
-    draws = functools.partial(usdm.ancestral, lambda *_: features, net.head, z, K, b.s.steps)
-    times = b.race(
-        {
-            "trunk": lambda: trunk(z, sigma),
-            "lazy": lambda: deque(draws(generators), 0),
-            "dense": lambda: usdm.ancestral_step(b.mixed(net.head, features), z, *alphas),
-        }
+    (_, _, model, _), (z, _) = b.run("duo", compile=False)
+    z = z.to(b.place)
+    trunk = partial(model.infer, z, torch.ones(len(z), device=b.place))
+    features = trunk()
+    generators = [runtime.seeded(i) for i in range(len(z))]
+    rest = model.head, z, model.config.vocab_size, b.steps, generators
+    rounds = b.race(
+        trunk,
+        lambda: deque(usdm.ancestral(lambda *_: features, *rest), 0),
+        lambda: usdm.ancestral_step(model.head(features), z, *torch.tensor([0.502, 0.5])),
     )
-    floor = times["trunk"]
-    dense = [step + draw for step, draw in zip(floor, times["dense"])]
-    lazy = [step + run / b.s.steps for step, run in zip(floor, times["lazy"])]
-    yield b.row("ancestral step, trunk alone", floor)
-    yield b.row("ancestral step, dense float64", dense, floor=floor)
-    yield b.row("ancestral step, ours", lazy, dense=dense, floor=floor)
+    yield compared("ancestral step", [[t + lazy / b.steps, t + dense] for t, lazy, dense in rounds])
 
 
-def training(b: Bench) -> Iterator[Row]:
-    """Noise, forward and backward for one micro-batch, with CTR-Reg on."""
-    c, net = b.network("duo")
-    x = torch.randint(c.vocab_size, (b.batch, c.length))
-    plain = replace(
-        c, ctr_lambda=0.02, ctr_scale=1, curriculum=False, curriculum_steps=0, clean_stride=1
-    )
-    steps = {name: Uniform(net, replace(plain, loss=name), token_loss) for name in LOSSES}
-    duo = steps["duo"]
-    clean, ids, weights, alpha, dalpha, count = duo.micro_batches(x, x, 0, 1, 0)[0]
-    args = clean, ids[..., 0], alpha[:, None], dalpha[:, None]
+def token_cases(b: Bench, loss: str) -> list[Callable[[], None]]:
+    """Forward and backward with CTR-Reg: ours, and with all the logits at once."""
+    (model, _, eager, _), batch = b.run(loss, ctr_lambda=0.02, clean_stride=1)
+    ((_, noisy),) = model.micro_batches(batch, 0, 1)
+    x, ids, weights, alpha, *rest = noisy
+    eager.train().requires_grad_()
 
-    def ours(objective: Uniform) -> None:
-        b.mixed(objective, *objective.micro_batches(x, x, 0, 1, 0)[0]).backward()
+    def dense() -> torch.Tensor:
+        logits = eager.net.head(eager.net(ids, -alpha[:, 0].log(), weights))
+        return eager.token_loss(logits, x, ids[..., 0], alpha, *rest)[0].mean()  # type: ignore
 
-    def dense(name: str) -> None:
-        logits = b.mixed(lambda: net.head(net(ids[..., 0], -alpha.log())))
-        token_loss(name, 0.02)(logits, *args).mean().backward()
-
-    def floor() -> None:
-        features = b.mixed(duo.trunk, ids, -alpha.log(), weights)
-        with torch.no_grad():
-            rows, weight = features.flatten(0, 1), net.head.weight
-            logits = b.mixed(torch.mm, rows, weight.T)
-            b.mixed(torch.mm, logits.T, rows)
-            gradient = b.mixed(torch.mm, logits, weight).view_as(features)
-        features.backward(gradient)
-
-    cases: dict[str, Case] = {"floor": floor}
-    for name, objective in steps.items():
-        cases[name] = functools.partial(ours, objective)
-        cases[f"dense {name}"] = functools.partial(dense, name)
-    times = b.race(cases)
-    yield b.row("training, floor", times["floor"])
-    for name in LOSSES:
-        slow, least = times[f"dense {name}"], times["floor"]
-        yield b.row(f"training {name}, dense eager", slow, floor=least)
-        yield b.row(f"training {name}, ours", times[name], dense=slow, floor=least)
-
-    # Each extra is smaller than the noise in a whole step, so the code it changes is timed alone.
-    logits = torch.randn(count, c.vocab_size, device=b.device)
-    flat = [logits, *(arg.expand_as(clean).flatten() for arg in args)]
-    chunks = list(zip(*(tensor.split(duo.head_loss.rows) for tensor in flat)))
-
-    def kernel(name: str, weight: float) -> Case:
-        both = chunked_head.HeadLoss(net.head, token_loss(name, weight), b.s.compile).both
-        return lambda: deque((both(*chunk) for chunk in chunks), 0)
-
-    def embed(objective: Uniform) -> None:
-        _, ids, weights, *_ = objective.micro_batches(x, x, 0, 1, 0)[0]
-        net.embed(ids, weights).sum().backward()
-
-    soft = Uniform(net, replace(plain, curriculum=True, curriculum_steps=1), token_loss)
-    pairs = {f"CTR-Reg, {name}": (kernel(name, 0.02), kernel(name, 0)) for name in LOSSES}
-    pairs["curriculum"] = lambda: embed(soft), lambda: embed(duo)
-    for label, (on, off) in pairs.items():
-        both = b.race({"on": on, "off": off})
-        extra = [a - b for a, b in zip(both["on"], both["off"])]
-        yield share(label, extra, times.get(label.split()[-1], times["duo"]))
+    return [b.backward(lambda: model(noisy)["loss"]), b.backward(dense)]
 
 
-def whole(b: Bench) -> Iterator[Row]:
-    """Each family's real step, optimiser and average included, and its run at that pace.
-
-    The flow is given its latents, so T5's pass is left out.
-    """
-    for loss in "duo", "flow":
-        c, net = b.network(loss)
-        c.precision, c.ctr_lambda = b.s.precision, 0.02
-        usual = config.resolve({"preset": b.s.preset, "loss": loss})
-        run_tokens = usual.max_steps * usual.batch_size * usual.length
-        if b.device.type == "cuda":
-            c.length = usual.length
-            c, _ = run_setup.rehearsed(c, 0, b.device, whole_step)
-        if b.device.type != "cuda" or b.s.batch_size:
-            c.batch_size = 5 * -(-b.batch // 5) if loss == "flow" else b.batch
-        step = whole_step(c, net)
-        seconds = statistics.median(b.race({loss: step})[loss])
-        speed = c.batch_size * c.length / seconds
-        row = {"case": f"whole step, {loss}, {c.batch_size} rows", "tokens/s": round(speed)}
-        of_peak = run_setup.share_of_peak(c, speed, b.name)
-        row |= {"share of peak": of_peak and f"{of_peak:.1%}", "peak MB": b.peak(step, True)}
-        yield row | {"hours for the run": run_tokens / speed / 3600}
+def training(b: Bench) -> Iterator[str]:
+    for loss in train.LOSSES:
+        yield compared(f"training {loss}", b.race(*(cases := token_cases(b, loss))))
+        yield "  memory: ours {:,} MB, plain {:,} MB".format(*map(b.peak, cases))
 
 
-def memory(b: Bench) -> Iterator[Row]:
-    """Head, loss and their gradients, without the trunk."""
-    c, net = b.network("duo")
-    loss, chunked = (
-        token_loss("duo", 0.02),
-        chunked_head.HeadLoss(net.head, token_loss("duo", 0.02)),
-    )
-
-    def dense(features: torch.Tensor, *args: torch.Tensor) -> torch.Tensor:
-        return loss(net.head(features), *args).sum()
-
-    def step(form: Callable[..., torch.Tensor], batch: int) -> None:
-        x, z = torch.randint(c.vocab_size, (2, batch, c.length), device=b.device)
-        features = torch.randn(*x.shape, c.width, device=b.device, requires_grad=True)
-        b.mixed(form, features, x, z, *usdm.log_linear(features.new_tensor(0.5))).backward()
-        net.zero_grad()
-
-    for name, form, batch in ("dense", dense, 8), ("ours", chunked, 8), ("ours", chunked, 16):
-        peak = b.peak(functools.partial(step, form, batch))  # type: ignore[arg-type]
-        yield {"case": f"head and loss, {batch} x {c.length}, {name}", "peak MB": peak}
+def every_row(model: Any, batch: Any) -> torch.Tensor:
+    """The flow's loss as ELF computes it: every pass and the head on every row, then masks."""
+    tokens, mask, roles, t, w, x, keep, *_ = batch  # with no encoder, the noise is the latents too
+    guided, decoding = (x.new_tensor([r == name for r in roles]) for name in ("guided", "decoder"))
+    inputs = t.lerp(decoding, decoding), w, decoding
+    t, w, guided, decoding = (v[:, None, None] for v in (t, w, guided, decoding))
+    keep = t.lerp(keep[..., None], decoding)
+    scale = torch.where(decoding > 0, model.config.decoder_noise, model.config.noise_scale)
+    z = keep * x + (1 - keep) * scale * x
+    with torch.no_grad():
+        unaided, _ = model.net(z, torch.zeros_like(z), *inputs)
+        aided, _ = model.net(z, unaided, *inputs)
+    x_hat, features = model.net(z, unaided * guided, *inputs)
+    target = x + guided * (1 - 1 / w) * (aided - unaided)
+    regression = ((x_hat - target) / (1 - t).clamp(min=flow_sc.MIN_GAP)).square().mean(-1)
+    decoded = -usdm.pick(model.net.head(features).float().log_softmax(-1), tokens)
+    return regression.lerp(decoded, decoding[..., 0])[mask].mean()
 
 
-def flow(b: Bench) -> Iterator[Row]:
+def flow(b: Bench) -> Iterator[str]:
     """Both forms run eagerly, on fixed latents, so the ratio is the method's alone."""
-    c, net = b.network("flow")
-    rows = 5 * -(-b.batch // 5)  # whole fives hold the three roles in their true proportions
-    x = torch.randn(rows, c.length, c.channels, device=b.device)
-    tokens = torch.randint(c.vocab_size, x.shape[:2])
-    objective = Flow(net, replace(c, compile=False), lambda *_: x, None)
-    roles, counts, ids, mask, *noise = arguments = objective.micro_batches(
-        tokens, tokens >= 0, 0, 1, 0
-    )[0]
-    every_row = net, net.head, x, ids, mask, flow_sc.Noise(*noise), roles
-    hook, one = ace.steer(x[0, 0], 2), x.new_ones(rows)
-    times = b.race(
-        {
-            "dense": lambda: (b.mixed(baselines.flow_loss, *every_row) / counts[0]).backward(),
-            "ours": lambda: b.mixed(objective, *arguments).backward(),
-            "pass": torch.no_grad()(lambda: b.mixed(net, x, x, one, one, one)),
-            "hook": lambda: hook(x),
-        }
-    )
-    yield b.row("flow training, every row", times["dense"], counts[0])
-    yield b.row("flow training, ours", times["ours"], counts[0], dense=times["dense"])
-    yield share("ACE", times["hook"], times["pass"])
-
-
-def start(b: Bench) -> Iterator[Row]:
-    """From launching sample.py to its first line of text."""
-    for flags in ["--ckpt=demo-fables", "--ace_lambda=2"], ["--ckpt=demo-tales-ctr"]:
-        line = [sys.executable, str(cli.ROOT / "sample.py"), f"--device={b.s.device}", *flags]
-        times = []
-        for _ in range(b.s.repeats):
-            began = time.perf_counter()
-            with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
-                if not child.stdout or not child.stdout.readline():
-                    raise OSError(f"sample.py {' '.join(flags)} gave no text: run it to see why")
-                times.append(time.perf_counter() - began)
-                child.kill()
-        yield {"case": " ".join(flags), "seconds to first text": statistics.median(times)}
-
-
-def learning(b: Bench) -> Iterator[Row]:
-    """CPU-seconds for the tiny preset to reach --bits, start-up and validation included.
-
-    The rates fall at the end of a run, so each longer budget is a run of its own.
-    """
-    flags = f"--preset=tiny --ctr_lambda=0.02 --device=cpu --precision={b.s.precision}".split()
-    for steps in (round(part * config.TINY["max_steps"]) for part in (0.1, 0.5, 1, 2)):
-        with tempfile.TemporaryDirectory() as folder:
-            line = [sys.executable, str(cli.ROOT / "train.py"), *flags, f"--max_steps={steps}"]
-            before = sum(os.times()[2:4])
-            subprocess.run([*line, "--out_dir=."], cwd=folder, check=True, capture_output=True)
-            bits = jsonl.read(Path(folder, "log.jsonl"))[-1]["bits_per_byte"]
-        row = {"case": f"tiny, {steps} steps", "bits per byte": bits, "reached": bits <= b.s.bits}
-        yield row | {"CPU-seconds": sum(os.times()[2:4]) - before}
-        if row["reached"]:
-            return
+    (model, *_), batch = b.run("flow", compile=False)
+    ((_, noisy),) = model.micro_batches(batch, 0, 1)
+    cases = (lambda: model(noisy)["loss"]), partial(every_row, model, noisy)
+    yield compared("training the flow", b.race(*map(b.backward, cases)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    s = Settings(**cli.parse(Settings, argv, __doc__))
-    parts = {
-        part.__name__: part for part in (sampling, training, whole, memory, flow, start, learning)
-    }
-    if not set(s.only.split(",")) <= parts.keys():
-        raise ValueError(f"--only={s.only}: give some of {','.join(parts)}")
-    b = Bench(s)
-    print(f"{b.name}; torch {torch.__version__}; {b.precision}; {s.preset}; {b.batch} x {s.length}")
-    for name in s.only.split(","):
-        print(f"\n{figures.table(parts[name](b))}", flush=True)
+    if "help" in (given := cli.parse(argv)):
+        return cli.usage(__doc__, Bench)
+    b = Bench(**cli.typed(given, Bench))
+    parts = {part.__name__: part for part in (sampling, training, flow)}
+    if not set(b.only.split(",")) <= parts.keys():
+        raise ValueError(f"--only={b.only}: give some of {','.join(parts)}")
+    card = torch.cuda.get_device_name() if b.place.type == "cuda" else b.place
+    print(f"{card}; torch {torch.__version__}; {b.precision}; {b.batch_size} x {b.length} tokens")
+    with runtime.training_mode(b.place, b.precision, flush_denormals=False):
+        for line in (line for name in b.only.split(",") for line in parts[name](b)):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

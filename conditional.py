@@ -26,7 +26,8 @@ def holding(net: Network, x: Tensor, source: Tensor) -> Network:
     """Puts the source's x into z and p, except in decoder mode. It may be given leading rows."""
 
     def held(z: Tensor, p: Tensor, t: Tensor, w: Tensor, decoding: Tensor) -> tuple[Tensor, Tensor]:
-        clean, where = x[: len(z)], (source[: len(z)] & (decoding == 0)[:, None])[..., None]
+        clean = x[: len(z)]
+        where = (source[: len(z)] & (decoding == 0)[:, None])[..., None]
         return net(clean.where(where, z), clean.where(where, p), t, w, decoding)
 
     return held
@@ -34,7 +35,8 @@ def holding(net: Network, x: Tensor, source: Tensor) -> Network:
 
 def guided(net: Network, x: Tensor, source: Tensor, cfg: float) -> Network:
     """Classifier-free guidance: exaggerate, by cfg, what the source adds. At 0 it is ignored."""
-    with_source, without = holding(net, x, source), holding(net, torch.zeros_like(x), source)
+    with_source = holding(net, x, source)
+    without = holding(net, torch.zeros_like(x), source)
 
     def both(*inputs: Tensor) -> tuple[Tensor, Tensor]:
         x_hat, features = with_source(*inputs)

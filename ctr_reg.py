@@ -12,7 +12,7 @@ not, so the effect depends on ctr_lambda * K. SEDD gives scores in place of logi
 whose optimum does not depend on K. Equation numbers are those of "Know When to Hold 'em:
 Correct-Token Retention in Uniform-State Diffusion Language Models".
 
-Time runs from t = 0 (clean) to t = 1 (noise); neither form is weighted by it.
+Time runs from t = 0 (clean) to t = 1 (noise).
 Shapes: logits (..., K), clean tokens x (...), noisy tokens z (...) -> one value per token (...).
 """
 
@@ -26,6 +26,11 @@ def penalty(logits: Tensor, x: Tensor, z: Tensor) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     cross_entropy = -logits.log_softmax(-1).gather(-1, x[..., None])[..., 0]
     return torch.where(z == x, cross_entropy, 0.0)
+
+
+def gate(t: Tensor) -> Tensor:
+    """Not in the paper. In heavy noise no token looks clean, so Eq. 8 only teaches copying."""
+    return (1 - t) * (t < 0.5)
 
 
 def score_penalty(log_score: Tensor, x: Tensor, z: Tensor, alpha: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from torch.special import log_ndtr, ndtri
 
 TEMPERATURE = 1e-3
 TOP_K = 4
-DUO_VOCAB, DUO_RANGE = 50_257, (-3.55, -1.85)
+DUO_VOCAB = 50_257
+DUO_RANGE = (-3.55, -1.85)
 
 
 def level(gamma: Tensor, K: int) -> tuple[Tensor, Tensor]:
@@ -26,7 +27,8 @@ def level(gamma: Tensor, K: int) -> tuple[Tensor, Tensor]:
     The clean coordinate wins with probability P = integral of phi(u - mu) Phi(u)^(K - 1) du. The
     integrand is smooth and vanishes at both ends, so an even grid is exact to rounding.
     """
-    u, du = torch.linspace(-10, 20, 1201, dtype=torch.float64), 30 / 1200
+    u = torch.linspace(-10, 20, 1201, dtype=torch.float64)
+    du = 30 / 1200
     mu = (-gamma.cpu().double() / 2).exp()[..., None]
     mass = ((K - 1) * log_ndtr(u) - (u - mu) ** 2 / 2).exp() * du / math.sqrt(2 * math.pi)
     slope = (mass * (u - mu) * -mu / 2).sum(-1)
@@ -37,11 +39,12 @@ def level(gamma: Tensor, K: int) -> tuple[Tensor, Tensor]:
 def gamma_range(K: int) -> tuple[float, float]:
     """The range of gamma that spans, for K tokens, the alphas that DUO's spans for GPT-2's."""
     wanted, _ = level(torch.tensor(DUO_RANGE, dtype=torch.float64), DUO_VOCAB)
-    low, high = torch.full_like(wanted, -5), torch.full_like(wanted, 10)
+    low, high = wanted.new_tensor([[-5], [10]])
     for _ in range(60):  # bisection: alpha falls as gamma grows
         middle = (low + high) / 2
         too_clean = level(middle, K)[0] > wanted
-        low, high = torch.where(too_clean, middle, low), torch.where(too_clean, high, middle)
+        low = torch.where(too_clean, middle, low)
+        high = torch.where(too_clean, high, middle)
     return float(low[0]), float(low[1])
 
 
@@ -58,7 +61,8 @@ def corrupt(x: Tensor, gamma: Tensor, K: int, generator: Generator) -> tuple[Ten
 
     ids[..., 0] is the argmax, and so the noisy token z that the loss must be given.
     """
-    shape, device = (*x.shape, TOP_K), x.device
+    shape = (*x.shape, TOP_K)
+    device = x.device
     signal, noise = (torch.sigmoid(g).sqrt()[:, None, None] for g in (-gamma, gamma))
 
     # The largest of n uniforms is U^(1/n); the next is the largest of n - 1 below it; and so on.

@@ -22,7 +22,8 @@ from torch import Generator, Tensor
 Network = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 NOISE_SCALE = 2.0  # the standard deviation of z at t = 0
-TIME_MEAN, TIME_STD = -1.5, 0.8  # of logit(t), in training and on the sampler's grid
+TIME_MEAN = -1.5  # of logit(t), in training and on the sampler's grid
+TIME_STD = 0.8
 DECODER_NOISE = 5.0
 MIN_GAP = 0.05  # the floor on 1 - t, wherever it divides
 
@@ -37,13 +38,13 @@ class Noise(NamedTuple):
 
 
 def random_times(n: int, generator: Generator, mean: float = TIME_MEAN) -> Tensor:
-    return (
-        mean + TIME_STD * torch.randn(n, generator=generator, device=generator.device)
-    ).sigmoid()
+    normal = torch.randn(n, generator=generator, device=generator.device)
+    return (mean + TIME_STD * normal).sigmoid()
 
 
 def training_noise(shape: Sequence[int], generator: Generator, time_mean: float) -> Noise:
-    (B, L, _), device = shape, generator.device
+    (B, L, _) = shape
+    device = generator.device
     u = torch.rand(B, generator=generator, device=device)
     return Noise(
         t=random_times(B, generator, time_mean),
@@ -59,7 +60,8 @@ def assign_roles(batch_size: int, step: int) -> list[str]:
     Fixed counts keep the shapes static. A batch too small to hold the mix gets it over five steps.
     """
     rows = batch_size if batch_size >= 5 else 5 * batch_size
-    guided, decoder = round(0.4 * rows), round(0.2 * rows)
+    guided = round(0.4 * rows)
+    decoder = round(0.2 * rows)
     roles = ["guided"] * guided + ["plain"] * (rows - guided - decoder) + ["decoder"] * decoder
     return roles[step * batch_size % rows :][:batch_size]
 
@@ -88,14 +90,18 @@ def loss(
       decoder  sees x under noise that differs from token to token, and names the tokens
     `head_loss(features, tokens, mask)` applies the vocabulary head and sums `decoder_loss`.
     """
-    guided, flow = roles.count("guided"), len(roles) - roles.count("decoder")
+    guided = roles.count("guided")
+    flow = len(roles) - roles.count("decoder")
     decoding = torch.arange(len(x), device=x.device) >= flow
-    t, w, mode = noise.t.masked_fill(decoding, 1), noise.w, decoding.to(x.dtype)
+    t = noise.t.masked_fill(decoding, 1)
+    w = noise.w
+    mode = decoding.to(x.dtype)
     keep = torch.where(decoding[:, None], noise.keep, t[:, None])[..., None]
     scale = torch.where(decoding, decoder_noise, noise_scale)[:, None, None]
     z = keep * x + (1 - keep) * scale * noise.eps
 
-    p, rows = torch.zeros_like(x), slice(guided)
+    p = torch.zeros_like(x)
+    rows = slice(guided)
     if guided:
         with torch.no_grad():
             p[rows], _ = net(z[rows], p[rows], t[rows], w[rows], mode[rows])
@@ -151,14 +157,18 @@ def sample(
     `noise()` draws afresh from the law of the starting z. gamma = 0 is the ODE. Above 0 it is the
     SDE, which first steps back towards noise.
     """
-    p, steps = torch.zeros_like(z), times.shape[1] - 1
-    scale, denoising = z.new_full((len(z),), w), z.new_zeros(len(z))
+    p = torch.zeros_like(z)
+    steps = times.shape[1] - 1
+    scale = z.new_full((len(z),), w)
+    denoising = z.new_zeros(len(z))
     for step in range(steps):
-        t, t_next = times[:, step, None, None], times[:, step + 1, None, None]
+        t = times[:, step, None, None]
+        t_next = times[:, step + 1, None, None]
         if gamma > 0 and step < steps - 1:
             a = (1 - gamma * (t_next - t)).clamp(0, 1)
-            z, t = a * z + (1 - a) * noise(), a * t
-        x_hat, _ = net(z, p, t.flatten(), scale, denoising)
+            z = a * z + (1 - a) * noise()
+            t = a * t
+        x_hat, _ = net(z, p, t.flatten(), scale, denoising)  # Eq. 1: the feedback p enters here
         z = z + (t_next - t) * (x_hat - z) / (1 - t).clamp(min=MIN_GAP)
         p = fed_back(feedback, x_hat, t, step)  # z above always moves by the untouched x_hat
         yield State(t_next.flatten(), z, x_hat, p)

@@ -49,9 +49,7 @@ def distinct(texts: Iterable[str], n: int) -> float | None:
 
 def entropy(tokens: Sequence[Hashable]) -> float:
     """Of one text's own token counts, in nats. It cannot pass log(len(tokens))."""
-    return sum(c * math.log(len(tokens) / c) for c in Counter(tokens).values()) / max(
-        len(tokens), 1
-    )
+    return sum(c / len(tokens) * math.log(len(tokens) / c) for c in Counter(tokens).values())
 
 
 def percentile_95(values: Any, axis: int | None = None) -> Any:
@@ -121,15 +119,16 @@ def estimate(
     name: str, values: Any, statistic: Callable[[np.ndarray], Any] = np.mean
 ) -> dict[str, Any]:
     """The statistic as `name`, and as `name_ci` its 95% bootstrap interval over whole rows."""
-    values, generator = np.asarray(values), np.random.default_rng(0)
-    if not len(values):
-        return {name: None, f"{name}_ci": None}
+    values = np.asarray(values)
+    generator = np.random.default_rng(0)
+    if len(values) < 2:  # one row says nothing of the spread
+        return {name: float(statistic(values)) if len(values) else None, f"{name}_ci": None}
     picks = (generator.integers(len(values), size=(50, len(values))) for _ in range(20))
     if statistic in (np.mean, np.median, percentile_95):  # these take 50 resamples at a time
-        found = [statistic(values[pick], 1) for pick in picks]  # type: ignore[call-arg]
+        resampled = [statistic(values[pick], 1) for pick in picks]  # type: ignore[call-arg]
     else:
-        found = [[statistic(values[rows]) for rows in pick] for pick in picks]
-    interval = np.percentile(found, [2.5, 97.5])
+        resampled = [[statistic(values[rows]) for rows in pick] for pick in picks]
+    interval = np.percentile(resampled, [2.5, 97.5])
     return {name: float(statistic(values)), f"{name}_ci": interval.tolist()}
 
 
@@ -140,7 +139,7 @@ def correlation(a: Any, b: Any, ranks: bool = False) -> float | None:
     if ranks:
         from scipy.stats import rankdata
 
-        a, b = rankdata(a), rankdata(b)
+        a, b = rankdata([a, b], axis=1)
     return float(np.corrcoef(a, b)[0, 1])
 
 
@@ -155,11 +154,11 @@ def summary(
 
     Texts of under four words, or n, are `skipped` for entropy and repetition.
     """
-    kept = [i for i, text in enumerate(texts) if len(words(text)) >= max(4, n)]
+    scored = [i for i, text in enumerate(texts) if len(words(text)) >= max(4, n)]
     clean = np.array([is_clean(text, bar) for text in texts], dtype=bool)
-    repetition = np.array([seq_rep(texts[i], n) for i in kept])
-    row: dict[str, Any] = {"n": len(texts), "skipped": len(texts) - len(kept), "bar": bar}
-    row |= estimate("entropy", [entropy(tokens[i]) for i in kept])
+    repetition = np.array([seq_rep(texts[i], n) for i in scored])
+    row: dict[str, Any] = {"n": len(texts), "skipped": len(texts) - len(scored), "bar": bar}
+    row |= estimate("entropy", [entropy(tokens[i]) for i in scored])
     row |= estimate("rep_mean", repetition)
     row |= estimate("rep_median", repetition, np.median)
     row |= estimate("rep_p95", repetition, percentile_95)
@@ -179,11 +178,11 @@ def non_word_spots(text: str) -> list[re.Match]:
 
 def non_words(texts: Iterable[str]) -> tuple[float | None, float | None]:
     """Of the words of four letters or more, the share in no dictionary; and of texts with any."""
-    found = [text for text in texts if LONG_WORD.search(text)]
-    wrong = [len(non_word_spots(text)) for text in found]
+    texts = [text for text in texts if LONG_WORD.search(text)]
+    wrong = [len(non_word_spots(text)) for text in texts]
     if not wrong:
         return None, None
-    count = sum(len(LONG_WORD.findall(text)) for text in found)
+    count = sum(len(LONG_WORD.findall(text)) for text in texts)
     return sum(wrong) / count, float(np.mean(np.array(wrong) > 0))
 
 
@@ -221,9 +220,6 @@ def mauve(features: Tensor, reference: Tensor, seeds: int = 5) -> tuple[float, f
     from mauve import compute_mauve
 
     require_mauve_size(min(len(features), len(reference)))
-    p, q = reference.numpy(), features.numpy()
-    scores = [compute_mauve(p_features=p, q_features=q, seed=seed).mauve for seed in range(seeds)]
+    sides = {"p_features": reference.numpy(), "q_features": features.numpy()}
+    scores = [compute_mauve(**sides, seed=seed).mauve for seed in range(seeds)]
     return float(np.mean(scores)), float(np.std(scores))
-
-
-surprises = text_nll  # its name in earlier releases

@@ -15,14 +15,15 @@ PREFIX = 4  # ELF spends this many positions on each of time, guidance scale and
 
 
 def angles(values: Tensor, count: int) -> Tensor:
-    """Each value at `count` frequencies, falling from 1 to 1/10,000. (N,) -> (N, count)."""
+    """Each value at `count` frequencies, falling from 1 to 1/10,000. (...) -> (..., count)."""
     frequencies = 10_000 ** (-torch.arange(count, device=values.device) / count)
-    return values[:, None].float() * frequencies
+    return values[..., None].float() * frequencies
 
 
 def rotate(a: Tensor, b: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
     """Rotary positions: turn each pair of channels (a, b) by its angle."""
-    cos, sin = angle.cos().to(a.dtype), angle.sin().to(a.dtype)
+    cos = angle.cos().to(a.dtype)
+    sin = angle.sin().to(a.dtype)
     return a * cos - b * sin, a * sin + b * cos
 
 
@@ -30,7 +31,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
     """Attention. Three of (B, L, heads, d / heads) -> (B, L, d)."""
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    q, k, v = (h.transpose(1, 2) for h in (q, k, v))
     if q.is_cpu and q.dtype == torch.bfloat16:  # the CPU's bf16 backward is 4 times slower
         with torch.autocast("cpu", enabled=False):
             out = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, 0, causal)
@@ -45,7 +46,7 @@ def unmixed(like: Tensor) -> torch.autocast:
 
 
 class ScalarEmbedding(nn.Module):
-    """Sinusoids of one number per sequence, through an MLP. (B,) -> (B, 1, width)."""
+    """Sinusoids of a number, through an MLP. (B,) -> (B, 1, width), or (B, L) -> (B, L, width)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -53,9 +54,9 @@ class ScalarEmbedding(nn.Module):
         self.down = nn.Linear(width, width)
 
     def forward(self, value: Tensor) -> Tensor:
-        angle = angles(value, TIME_FEATURES // 2)
+        angle = angles(value.reshape(len(value), -1), TIME_FEATURES // 2)
         waves = torch.cat([angle.cos(), angle.sin()], -1).to(self.up.weight.dtype)
-        return self.down(F.silu(self.up(waves)))[:, None]
+        return self.down(F.silu(self.up(waves)))
 
 
 def zeroed(layer: nn.Linear) -> nn.Linear:
@@ -71,7 +72,8 @@ class DiTBlock(nn.Module):
         self, width: int, heads: int, cond_width: int, dropout: float, causal: bool = False
     ) -> None:
         super().__init__()
-        self.heads, self.causal = heads, causal
+        self.heads = heads
+        self.causal = causal
         self.norm1 = nn.LayerNorm(width, bias=False)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.proj = nn.Linear(width, width, bias=False)
@@ -81,13 +83,13 @@ class DiTBlock(nn.Module):
         self.modulation = zeroed(nn.Linear(cond_width, 6 * width))  # starts as the identity
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, u: Tensor, cond: Tensor, angle: Tensor) -> Tensor:
+    def forward(self, u: Tensor, cond: Tensor, angle: Tensor, mask: Tensor | None) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(cond).chunk(6, -1)
         qkv = self.qkv(self.norm1(u) * (1 + scale1) + shift1)
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
         half = q.shape[-1] // 2
         q, k = (torch.cat(rotate(h[..., :half], h[..., half:], angle), -1) for h in (q, k))
-        u = u + gate1 * self.dropout(self.proj(attend(q, k, v, causal=self.causal)))
+        u = u + gate1 * self.dropout(self.proj(attend(q, k, v, mask, self.causal)))
         hidden = F.gelu(self.up(self.norm2(u) * (1 + scale2) + shift2), approximate="tanh")
         return u + gate2 * self.dropout(self.down(hidden))
 
@@ -124,7 +126,8 @@ class DiT(nn.Module):
         The NELBO rewards nothing but context, so a small run that must find its neighbours unaided
         can sit at the unigram loss for thousands of steps.
         """
-        width, half = self.embedding.shape[1], self.head_width // 2
+        width = self.embedding.shape[1]
+        half = self.head_width // 2
         nn.init.normal_(self.embedding)
         constant = torch.randn(width).sign()  # added to every position, and read by q and k
         fast = 4.0 * (torch.arange(half) < 4)  # only the fastest rotations tell neighbours apart
@@ -154,12 +157,26 @@ class DiT(nn.Module):
         u = F.embedding(z, self.embedding)
         return u if weights is None else (u * weights[..., None]).sum(2)
 
-    def forward(self, z: Tensor, sigma: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Tokens (B, L) at noise sigma = -log alpha (B,) -> features (B, L, d)."""
-        u, cond = self.embed(z, weights), F.silu(self.time(sigma))
-        angle = angles(torch.arange(u.shape[1], device=u.device), self.head_width // 2)[:, None]
+    def forward(
+        self,
+        z: Tensor,
+        sigma: Tensor,
+        weights: Tensor | None = None,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """Tokens (B, L) at noise sigma = -log alpha, (B,) or (B, L) -> features (B, L, d).
+
+        `mask` (L, L) or (B, 1, L, L) is true where a position may attend to another. `positions`,
+        (L,) or (B, L), are 0, 1, 2... unless given.
+        """
+        u = self.embed(z, weights)
+        cond = F.silu(self.time(sigma))
+        if positions is None:
+            positions = torch.arange(u.shape[1], device=u.device)
+        angle = angles(positions, self.head_width // 2)[..., None, :]
         for block in self.blocks:
-            u = block(u, cond, angle)
+            u = block(u, cond, angle, mask)
         shift, scale = self.modulation(cond).chunk(2, -1)
         return self.norm(u) * (1 + scale) + shift
 
@@ -181,7 +198,8 @@ class ELFBlock(nn.Module):
 
     def forward(self, u: Tensor, angle: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = self.qkv(self.norm1(u)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q, k = self.q_norm(q.to(u.dtype)).to(v.dtype), self.k_norm(k.to(u.dtype)).to(v.dtype)
+        q = self.q_norm(q.to(u.dtype)).to(v.dtype)
+        k = self.k_norm(k.to(u.dtype)).to(v.dtype)
         # ELF rotates neighbouring channels and the DiT opposite halves. The order in which the
         # results are joined does not matter, as q and k only meet in a dot product.
         q, k = (torch.cat(rotate(h[..., 0::2], h[..., 1::2], angle), -1) for h in (q, k))

@@ -66,7 +66,7 @@ def one_hot(index: Tensor, K: int) -> Tensor:
 
 def noised(p: Tensor, alpha: Tensor) -> Tensor:
     """The paper's barred vectors: K times the law of z, when x has the law p. (..., K)."""
-    return p.shape[-1] * alpha[..., None] * p + (1 - alpha[..., None])
+    return torch.addcmul(1 - alpha[..., None], p.shape[-1] * alpha[..., None], p)
 
 
 def odds(alpha: Tensor, K: int) -> Tensor:
@@ -87,10 +87,12 @@ def nelbo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tens
     """
     logits, alpha, dalpha = at_least_float32(logits, alpha, dalpha)
     K = logits.shape[-1]
-    h = noised(logits.log_softmax(-1).exp(), alpha)
+    h = noised(logits.softmax(-1), alpha)
     b = noised(one_hot(x, K), alpha)
-    h_z, b_z = pick(h, z), pick(b, z)
-    target, score = b / b_z[..., None], h / h_z[..., None]
+    h_z = pick(h, z)
+    b_z = pick(b, z)
+    target = b / b_z[..., None]
+    score = h / h_z[..., None]
     divergence = (target * (target / score).log()).sum(-1)
     return -dalpha / (K * alpha) * (K / h_z - K / b_z + divergence)
 
@@ -99,8 +101,9 @@ def duo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor
     """DUO's form, Eq. 12: the same value as Eq. 6, with the sum over x's one-hot done by hand."""
     logits, alpha, dalpha = at_least_float32(logits, alpha, dalpha)
     K = logits.shape[-1]
-    h = noised(logits.log_softmax(-1).exp(), alpha)
-    h_z, h_x, rho = pick(h, z), pick(h, x), odds(alpha, K)
+    h = noised(logits.softmax(-1), alpha)
+    h_z, h_x = h.gather(-1, torch.stack([z, x], -1)).unbind(-1)  # one gather, so one gradient
+    rho = odds(alpha, K)
     spread = K * h_z.log() - h.log().sum(-1)
     clean = rho * spread + (K - 1) * rho * rho.log() - K / (K * alpha + (1 - alpha))
     corrupted = spread + (1 / rho - 1) * (h_z / h_x).log() - rho.log() / rho - K / (1 - alpha)
@@ -111,7 +114,8 @@ def sedd_loss(log_score: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Te
     """Score entropy, Eq. 13: Eq. 6 with h / h[z] set free. The entry at z is ignored."""
     log_score, alpha, dalpha = at_least_float32(log_score, alpha, dalpha)
     K = log_score.shape[-1]
-    rho, clean = odds(alpha, K), z == x
+    rho = odds(alpha, K)
+    clean = z == x
     # The true score is rho everywhere at a clean position. Elsewhere it is 1, but 1 / rho at x.
     target = torch.where(one_hot(x, K), 1 / rho[..., None], 1.0)
     target = torch.where(clean[..., None], rho[..., None], target)
@@ -129,7 +133,8 @@ def steady_noise(
     undoes. The mean over the draws of weight * loss is the bound.
     """
     t = T_MIN + (1 - T_MIN) * (torch.arange(1024).double() + 0.5) / 1024
-    (alpha, dalpha), hits = schedule(t), torch.arange(L + 1)[:, None]
+    (alpha, dalpha) = schedule(t)
+    hits = torch.arange(L + 1)[:, None]
     chance = torch.distributions.Binomial(L, 1 - alpha).log_prob(hits).exp().flatten() / len(t)
     cost = (0.1 - dalpha * (hits / L / (1 - alpha) + 0.02 / alpha)).flatten()
     for stratum in range(draws):
@@ -178,13 +183,17 @@ def as_float64(values: Tensor) -> Tensor:
     return (values.cpu() if values.is_mps else values).double()
 
 
+def uniforms(generators: Sequence[Generator], *shape: int) -> Tensor:
+    """(B, *shape), on the CPU. Each sequence has its own generator, whatever its batch."""
+    return torch.stack([torch.rand(shape, dtype=torch.float64, generator=g) for g in generators])
+
+
 def draw(weights: Tensor, u: Tensor) -> Tensor:
     """The token at quantile u in [0, 1). Negative weights count as 0. (..., K), (...) -> (...)."""
     cdf = as_float64(weights).clamp(min=0).cumsum(-1)
     total = cdf[..., -1:]
-    level = torch.minimum(
-        as_float64(u)[..., None] * total, total.nextafter(torch.zeros_like(total))
-    )
+    just_under = total.nextafter(torch.zeros_like(total))
+    level = torch.minimum(as_float64(u)[..., None] * total, just_under)
     return torch.searchsorted(cdf, level, right=True)[..., 0]
 
 
@@ -216,15 +225,16 @@ def lazy_step(
     """
     reach = 1.0 if scores else float((1 - alpha_t / alpha_s) / (1 - alpha_t))
     law = score_posterior if scores else posterior
-    features, old, u = features.flatten(0, -2), z.flatten(), u.flatten()
+    features = features.flatten(0, -2)
+    old = z.flatten()
+    u = u.flatten()
     new = old.clone()
     for rows in buckets((u < reach).nonzero()[:, 0], chunk_rows(K, z)):
-        quantile, rows = u[rows] / reach, to_device(rows, z.device)
+        quantile = u[rows] / reach
+        rows = to_device(rows, z.device)
         logits = as_float64(head(features[rows]))
         shown = to_device(old[rows], logits.device)
-        weights = law(
-            logits, shown, to_device(alpha_s, logits.device), to_device(alpha_t, logits.device)
-        )
+        weights = law(logits, shown, *(to_device(a, logits.device) for a in (alpha_s, alpha_t)))
         # The positions left out have already spent 1 - reach of the chance to stay.
         weights.scatter_add_(-1, shown[:, None], torch.full_like(weights[:, :1], reach - 1))
         new[rows] = draw(weights, to_device(quantile, logits.device)).to(z.device)
@@ -235,9 +245,8 @@ def buckets(rows: Tensor, size: int) -> Iterator[Tensor]:
     """`size` at a time. The last repeats a row up to a power of two, so that few shapes occur."""
     for start in range(0, len(rows), size):
         chunk = rows[start : start + size]
-        yield F.pad(
-            chunk, (0, 2 ** (len(chunk) - 1).bit_length() - len(chunk)), value=int(chunk[0])
-        )
+        extra = 2 ** (len(chunk) - 1).bit_length() - len(chunk)
+        yield F.pad(chunk, (0, extra), value=int(chunk[0]))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -266,13 +275,13 @@ def ancestral(
 ) -> Iterator[Tensor]:
     """Walk z (B, L) from t = 1 to T_END, and yield it after each step.
 
-    Each sequence has its own CPU generator. Positions where `given` is true never change.
+    Positions where `given` is true never change.
     """
     alphas, _ = schedule(torch.linspace(1, T_END, steps + 1, dtype=torch.float64))
     for alpha_t, alpha_s in pairwise(alphas):
         sigma = torch.full((len(z),), float(-alpha_t.log()), device=z.device)
-        u = [torch.rand(z.shape[1], dtype=torch.float64, generator=g) for g in generators]
-        new = lazy_step(head, trunk(z, sigma), z, alpha_s, alpha_t, torch.stack(u), K, scores)
+        u = uniforms(generators, z.shape[1])
+        new = lazy_step(head, trunk(z, sigma), z, alpha_s, alpha_t, u, K, scores)
         z = new if given is None else torch.where(given, z, new)
         yield z
 
@@ -281,7 +290,8 @@ def predict(
     head: Head, features: Tensor, z: Tensor, K: int, scores: bool = False, bonus: float = 0.0
 ) -> Tensor:
     """The likeliest clean token at each position, with `bonus` nats for the one on display."""
-    size, best = chunk_rows(K, z), []
+    size = chunk_rows(K, z)
+    best = []
     for rows, shown in zip(features.flatten(0, -2).split(size), z.view(-1, 1).split(size)):
         logits = head(rows).float()
         own = torch.zeros_like(logits[:, :1]) if scores else logits.gather(-1, shown)
@@ -338,17 +348,9 @@ def corrector(
     Models Revisited" (Gourevitch et al.). Tokens a few places apart are nearly as safe.
     """
     for index in range(passes):
-        at, z = slice(index % stride, None, stride), z.clone()
+        at = slice(index % stride, None, stride)
+        z = z.clone()
         law = as_float64(logits(z, at)).softmax(-1)
-        u = [torch.rand(law.shape[1], dtype=torch.float64, generator=g) for g in generators]
-        new = draw(law, to_device(torch.stack(u), law.device)).to(z.device)
+        new = draw(law, to_device(uniforms(generators, law.shape[1]), law.device)).to(z.device)
         z[:, at] = z[:, at].where(given[:, at], new)
         yield z
-
-
-# Names from earlier releases.
-widened, exact = at_least_float32, as_float64
-
-
-def beside(values: Tensor, other: Tensor) -> Tensor:
-    return to_device(values, other.device)

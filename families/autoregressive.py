@@ -5,80 +5,68 @@ the loss is the negative log-likelihood itself. A token that is not yet written 
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Generator, Tensor
 
 import usdm
-from config import Config
-from families import uniform
-from model import DiT
-from nanodlm import runtime, sampler
-from nanodlm.chunked_head import HeadLoss
-from nanodlm.loading import Model
-
-KIND, ABOUT, FRAMED, FLAGS = "autoregressive", "an autoregressive model", True, uniform.SHARED
+from config import TokenSampler
+from families import Family
+from families.masked import drawn, token_loss
+from support import runtime
+from support.rows import Batch
 
 
-def network(c: Config) -> DiT:
-    return uniform.network(c, causal=True)
+@dataclass
+class LeftToRight(TokenSampler):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps or any("<gap" in prompt for prompt in self.prompts):
+            raise ValueError("this model writes from left to right: drop --steps and any gap")
 
 
-def features(net: Any, x: Tensor) -> Tensor:
-    """What predicts each token but the first, which is always the end of text. (B, L - 1, d)."""
-    return net(x[:, :-1], torch.zeros(len(x), device=x.device))
+def inputs(x: Tensor) -> tuple[Tensor, Tensor]:
+    """What predicts each token but the first, which is always the end of text."""
+    return x[:, :-1], torch.zeros(len(x), device=x.device)
 
 
-def token_loss(logits: Tensor, x: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), x, reduction="none")
+class Autoregressive(Family):
+    KIND = "autoregressive"
+    OFFERS = {"training", "nll", "exact"}
+    Sampler = LeftToRight
 
+    def network(self, **changes: Any) -> torch.nn.Module:
+        return super().network(causal=True, **changes)
 
-class Autoregressive(nn.Module):
-    def __init__(self, net: DiT, c: Config, **_: Any) -> None:
-        super().__init__()
-        self.net, self.trunk = net, runtime.compiled(net.forward) if c.compile else net.forward
-        self.head_loss = HeadLoss(net.head, token_loss, bool(c.compile))
+    def corrupt(self, x: Tensor, mask: Tensor, step: int) -> Batch:
+        return Batch(x, mask)
 
-    def micro_batches(self, x: Tensor, mask: Tensor, step: int, n: int, key: object) -> list[tuple]:
-        x = usdm.to_device(x, self.net.head.weight.device)
-        return [(x[i::n].contiguous(), x.numel()) for i in range(n)]
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        x = batch.x
+        weight = x.new_ones(()) / x.numel()
+        return {"loss": self.head_loss(token_loss, self.net(*inputs(x)), x[:, 1:], weight=weight)}
 
-    def forward(self, x: Tensor, count: int) -> Tensor:
-        return self.head_loss(features(self.trunk, x), x[:, 1:]) / count
+    def noise(self, draws: int, B: int, L: int, generator: Generator) -> Iterator[tuple]:
+        """One draw, with no hit: the figure is exact."""
+        yield torch.zeros(B), torch.zeros(B, L, dtype=torch.bool), torch.full((B,), draws)
 
+    def token_nll(self, x: Tensor, z: Tensor, t: Tensor) -> Tensor:
+        return F.pad(self.each_token(token_loss, self.infer(*inputs(x)), x[:, 1:]), (1, 0))
 
-objective = Autoregressive
+    def total_steps(self, s: TokenSampler) -> int:
+        return self.config.length - 1
 
-
-def nll(model: Model, x: Tensor, *_: object) -> Tensor:
-    """Exact, for each row."""
-    x = x.to(model.device)
-    hidden = torch.cat([features(model, part) for part in x.split(model.config.micro_batch)])
-    return torch.stack(
-        [token_loss(model.head(h), row[1:]).sum() for h, row in zip(hidden, x)]
-    ).cpu()
-
-
-def steps(model: Model) -> int:
-    return model.config.length - 1
-
-
-def check(c: Config, s: sampler.Sampler) -> None:
-    if s.steps or any("<gap" in prompt for prompt in s.prompts):
-        raise ValueError(f"{ABOUT} writes a token a step, left to right: drop --steps and any gap")
-
-
-def states(model: Model, s: sampler.Sampler, indices: range, _: None = None) -> Iterator[Tensor]:
-    x = sampler.templates(model, s, indices)
-    x[:, 0] = model.tokenizer.eos
-    u = sampler.uniforms([runtime.seeded(s.seed, i) for i in indices], x.shape[1])
-    yield x
-    for i in range(1, x.shape[1]):
-        x = x.clone()
-        if (x[:, i] < 0).any():
-            seen = x if model.forward else x[:, : i + 1]  # compiled, the shape must not change
-            hidden = features(model, seen.clamp(min=0).to(model.device))[:, i - 1]
-            x[:, i] = x[:, i].where(x[:, i] >= 0, sampler.drawn(model, s, hidden, u[:, i]))
-        yield x
+    def generate(self, s: TokenSampler, indices: range, feedback: None = None) -> Iterator[Tensor]:
+        x = self.templates(s, indices)
+        x[:, 0] = self.tokenizer.eos
+        u = usdm.uniforms([runtime.seeded(s.seed, i) for i in indices], x.shape[1])
+        for i in range(1, x.shape[1]):
+            x = x.clone()
+            if (x[:, i] < 0).any():
+                seen = x if self.compiled else x[:, : i + 1]  # compiled, the shape must not change
+                features = self.infer(*inputs(seen.clamp(min=0).to(self.device)))[:, i - 1]
+                x[:, i] = x[:, i].where(x[:, i] >= 0, drawn(self.head(features), s, u[:, i]))
+            yield x

@@ -1,173 +1,151 @@
 """ELF on pairs: joins conditional.py to elf.py. Sources and targets take turns in the stream."""
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 import conditional
 import flow_sc
-from config import Config
-from families import elf
-from nanodlm import data, latents
-from nanodlm.cli import say
-from nanodlm.corpus import Corpus
-from nanodlm.loading import Model
-from nanodlm.sampler import Sampler
+from families.elf import Flow, FlowConfig, FlowSampler, Noisy
+from support import data
+from support.cli import Flags, say
+from support.corpus import Corpus
+from support.rows import Batch, HeldOut, Rows
 
-KIND, ABOUT, FRAMED = "pairs", "a conditional flow", False
-FLAGS = elf.FLAGS | {"source_column", "source_length", "prompt", "sources", "cfg"}
-SAMPLER = {"guidance": 1.0, "churn": 0.0}
-PADDING, TARGET, SOURCE = 0, 1, 2  # a position's part in its row
-network, encoder, steps = elf.network, elf.encoder, elf.steps
-embeddings, flops = elf.embeddings, elf.flops
+PADDING, TARGET, SOURCE = range(3)  # in place of a mask, a batch has each position's part
 
 
-def configure(given: dict[str, Any], flags: dict[str, Any]) -> Config:
-    c = elf.configure(given, flags)
-    c.source_length, c.pack = c.source_length or c.length // 2, False
-    c.decoder_noise = flags.get("decoder_noise", 1.0 if c.t5 else c.decoder_noise)
-    if not c.source_column or c.source_length >= c.length:
-        raise ValueError("pairs need a --source_column, and a --source_length below --length")
-    return c
+@dataclass
+class PairsConfig(FlowConfig):
+    source_column: str = ""  # train a conditional flow, from this column to --text_column
+    source_length: int = 0  # sources are cut to this; by default half of --length
+
+    @classmethod
+    def recipe(cls, given: Flags) -> Flags:
+        c = cls(**(recipe := super().recipe(given)) | given)
+        noise = 1.0 if c.encoder == "t5" else c.decoder_noise
+        return recipe | {"source_length": c.length // 2, "pack": False, "decoder_noise": noise}
+
+    def validate(self) -> None:
+        super().validate()
+        if self.pack or not self.source_column or not 0 < self.source_length < self.length:
+            raise ValueError("give a --source_column, a --source_length below --length, no --pack")
 
 
-def laid_out(
-    pairs: Iterable[Sequence[Sequence[int]]], c: Config, eos: int
-) -> tuple[Tensor, Tensor]:
-    """Tokens and parts, both (B, L). A source is cut to --source_length, and then the row."""
-    tokens, parts = [], []
+@dataclass
+class PairsSampler(FlowSampler):
+    prompt: str = ""  # the source
+    sources: str = ""  # a file with a source a line or row
+    source_column: str = "source"  # their column in a table
+    cfg: float = 2.0  # classifier-free guidance; 0 ignores the source
+    guidance: float = 1.0  # w, the self-conditioning guidance scale
+    churn: float = 0.0  # gamma, the noise put back at each step; 0 is the ODE
+
+    def __post_init__(self) -> None:
+        if self.sources:  # an empty row keeps its place, so that sample i is always that of row i
+            corpus = Corpus(self.sources, self.source_column)
+            texts: Any = [text for (text,) in corpus.cells(corpus.column)]
+            while texts and not texts[-1]:
+                texts.pop()
+            self.prompt = texts
+        super().__post_init__()
+        if not "".join(self.prompts).strip() or "<gap" in self.prompt:
+            raise ValueError("this flow is conditional: give --sources, or --prompt with no gap")
+        if self.ace_lambda and not self.direction:
+            raise ValueError("a conditional flow has no plain samples to find d: give --direction")
+
+    def idle(self) -> dict[str, bool]:
+        rules = {"prompt: with --sources": bool(self.sources)}
+        return super().idle() | rules | {"source_column: without --sources": not self.sources}
+
+
+def laid_out(pairs: Iterable[tuple[Any, Any]], c: PairsConfig, eos: int) -> Batch:
+    """A source is cut to --source_length, and then the row to --length."""
+    tokens = []
+    parts = []
     for source, target in pairs:
-        source, padding = source[: c.source_length], c.length
-        tokens.append([*source, *target, *[eos] * padding][: c.length])
-        parts.append(
-            ([SOURCE] * len(source) + [TARGET] * len(target) + [PADDING] * padding)[: c.length]
-        )
-    return torch.tensor(np.array(tokens, np.int64)), torch.tensor(parts)
+        source = source[: c.source_length]
+        tokens.append([*source, *target, *[eos] * c.length][: c.length])
+        row = [SOURCE] * len(source) + [TARGET] * len(target) + [PADDING] * c.length
+        parts.append(row[: c.length])
+    return Batch(torch.tensor(np.array(tokens, np.int64)), torch.tensor(parts))
 
 
-class Pairs(data.Sequences):
-    """The pairs that begin in one split."""
+class Pairs(Rows):
+    def __init__(self, stream: np.ndarray, c: PairsConfig, eos: int) -> None:
+        super().__init__(stream, c.length, eos, framed=False, pack=False)
+        self.config = c
+        self.starts = np.concatenate([[0], self.ends])[:-2:2]
 
-    def __init__(self, c: Config, tokens: data.Tokens, validation: bool) -> None:
-        self.config, self.stream, self.eos = c, tokens.stream, tokens.eos
-        self.span, self.recut = c.length, True
-        bounds = np.concatenate([[0], data.document_ends(self.stream, self.eos)])
-        pairs = np.stack([bounds[:-1:2], bounds[1::2], bounds[2::2]], 1)
-        self.starts = pairs[(pairs[:, 0] >= tokens.held_out_from) == validation]
-        if not len(self):
-            raise ValueError(f"{c.data} has too few pairs to validate on: add --eval_size=0")
-        source, target = np.diff(self.starts).T - [[1], [0]]
-        long = (source > c.source_length) | (source.clip(max=c.source_length) + target > c.length)
-        if long.any():
-            say(f"note: {long.sum():,} of {len(self):,} pairs are cut by --length, --source_length")
+    def note(self) -> str:
+        source, target = np.diff(self.ends, prepend=0).reshape(-1, 2).T - [[1], [0]]
+        long = sum((source > self.config.source_length) | (source + target > self.length))
+        return f"note: {long:,} pairs are cut by --length or --source_length" * bool(long)
 
-    def pair(self, row: int) -> tuple[list[int], list[int]]:
-        start, middle, end = self.starts[row]
-        return self.stream[start : middle - 1].tolist(), self.stream[middle:end].tolist()
-
-    def read(self, rows: Iterable[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-        return laid_out((self.pair(row) for row, _ in rows), self.config, self.eos)
+    def read(self, starts: Iterable[int], shifts: Iterable[int] = ()) -> Batch:
+        bounds = ((i, *self.ends[np.searchsorted(self.ends, i, "right") :][:2]) for i in starts)
+        pairs = ((self.stream[a : b - 1], self.stream[b:c]) for a, b, c in bounds)
+        return laid_out(pairs, self.config, self.eos)
 
 
-class Paired(elf.Flow):
-    """In place of a mask, a batch has each position's part."""
+class Paired(Flow):
+    KIND = "pairs"
+    OFFERS = {"training", "pairs"}
+    Settings = PairsConfig
+    Sampler = PairsSampler
 
-    def draw(self, mask: Tensor, generator: Generator) -> tuple[int, tuple[Tensor, ...]]:
-        scored, noise = super().draw(mask != SOURCE, generator)
-        u = torch.rand(len(mask), generator=generator, device=generator.device)
-        return scored, (*noise, u < conditional.DROP)
+    def boundary(self, stream: np.ndarray, split: int) -> int:
+        ends = data.document_ends(stream, self.tokenizer.eos)[1::2]
+        return int(ends[np.searchsorted(ends, split)])
 
-    def inputs(self, tokens: Tensor, parts: Tensor, *drawn: Tensor) -> tuple[Any, Tensor, Tensor]:
-        source, (dropped,) = parts == SOURCE, drawn
-        x = self.encoder(tokens, conditional.visibility(source, parts != PADDING, dropped))
-        x = x.masked_fill((source & dropped[:, None])[..., None], 0)
-        return conditional.holding(self.trunk, x, source), x, ~source
+    def rows(self, stream: np.ndarray) -> Rows:
+        return Pairs(stream, self.config, self.tokenizer.eos)
 
+    def corrupt(self, x: Tensor, mask: Tensor, step: int) -> Noisy:
+        generator = self.generator(step, device=self.device)
+        batch = self.noisy(x, mask != SOURCE, step, generator)
+        u = torch.rand(len(x), generator=generator, device=self.device)
+        return batch._replace(mask=mask, dropped=u < conditional.DROP)
 
-rows, objective = Pairs, Paired
+    def inputs(self, batch: Noisy) -> tuple[Any, Tensor, Tensor]:
+        assert batch.dropped is not None
+        source = batch.mask == SOURCE
+        sees = conditional.visibility(source, batch.mask != PADDING, batch.dropped)
+        _, x, _ = super().inputs(batch._replace(mask=sees))
+        x = x.masked_fill((source & batch.dropped[:, None])[..., None], 0)
+        return conditional.holding(self.net, x, source), x, ~source
 
+    def example(self, held_out: HeldOut) -> PairsSampler:
+        source = self.tokenizer.decode(held_out.x[0, held_out.mask[0] == SOURCE].tolist())
+        return PairsSampler(prompt=source.replace("<gap", ""))
 
-def example(model: Model, tokens: Tensor, parts: Tensor) -> dict[str, Any]:
-    """The flags that sample from a validation row's source."""
-    return SAMPLER | {"prompt": model.tokenizer.decode(tokens[parts == SOURCE].tolist())}
+    def prompt(self, s: Any, index: int) -> None:
+        """A source is no part of the text."""
 
+    def source_rows(self, s: PairsSampler, indices: range) -> tuple[Tensor, Tensor, int]:
+        """Tokens and where the source is, both (B, L); and how many sources are cut."""
+        rows = [data.encode_long(self.tokenizer, s.prompts[i % len(s.prompts)]) for i in indices]
+        tokens, parts = laid_out(((row, ()) for row in rows), self.config, self.tokenizer.eos)
+        cut = sum(len(row) > self.config.source_length for row in rows)
+        return tokens.to(self.device), (parts == SOURCE).to(self.device), cut
 
-def advice(c: Config) -> str:
-    return "--prompt=SOURCE"
+    def generate(self, s: Any, indices: range, hook: Any = None, net: Any = None) -> Iterator:
+        tokens, source, cut = self.source_rows(s, indices)
+        if cut:
+            say(f"note: {cut} of these sources are cut to {self.config.source_length} tokens")
+        sees = conditional.visibility(source, source, source.new_zeros(len(source)))
+        x = self.encoder(tokens, sees) * (s.cfg != 0)  # if ignored, then by the decoder too
+        net = conditional.guided(self.infer, x, source, s.cfg)
+        for state in super().generate(s, indices, hook, net):
+            yield state._replace(z=x.where(source[..., None], state.z))
 
-
-def defaults(model: Model, s: Sampler) -> dict[str, Any]:
-    return SAMPLER | ({"num_samples": len(sources(s))} if s.sources else {})
-
-
-def check(c: Config, s: Sampler) -> None:
-    if bool(s.prompt) == bool(s.sources) or "<gap" in "".join(s.prompts):
-        raise ValueError("this flow is conditional: give --sources, or --prompt with no gap")
-    if s.ace_lambda and not s.direction:
-        raise ValueError("a conditional flow has no plain samples to find d in: give --direction")
-
-
-def sources(s: Sampler) -> list[str]:
-    if not s.sources:
-        return s.prompts
-    stamps = [(p.stat().st_size, p.stat().st_mtime_ns) for p in Corpus(s.sources).files]
-    return read_sources(s.sources, s.source_column, repr((Path.cwd(), stamps)))
-
-
-@functools.lru_cache(1)
-def read_sources(name: str, column: str, content: str) -> list[str]:
-    """An empty row keeps its place, so that sample i is always that of row i."""
-    found = [source for (source,) in Corpus(name).cells(column, every=True)]
-    while found and not found[-1]:
-        found.pop()
-    if not found:
-        raise ValueError(f"{name} holds no sources: give one a line, or one a row")
-    return found
-
-
-def source_rows(model: Model, s: Sampler, indices: range) -> tuple[Tensor, Tensor]:
-    """Tokens, and where the source is, (B, L). Sample i has source i, and then they come round."""
-    texts = sources(s)
-    rows = [(data.encode_long(model.tokenizer, texts[i % len(texts)]), ()) for i in indices]
-    if not any(map(str.strip, texts)):
-        raise ValueError(f"{model.name} is conditional: give it text in --prompt or --sources")
-    tokens, parts = laid_out(rows, model.config, model.tokenizer.eos)
-    return tokens.to(model.device), (parts == SOURCE).to(model.device)
-
-
-def source_latents(model: Model, s: Sampler, indices: range) -> tuple[Tensor, Tensor]:
-    """The rows' latents (B, L, C), and where the source is."""
-    tokens, source = source_rows(model, s, indices)
-    sees = conditional.visibility(source, source, source.new_zeros(len(source)))
-    if not model.config.t5:
-        return latents.encode(model.embeddings(), tokens, sees), source
-    return model.t5(tokens, sees), source
-
-
-def states(
-    model: Model, s: Sampler, indices: range, feedback: flow_sc.Feedback
-) -> Iterator[flow_sc.State]:
-    x, source = source_latents(model, s, indices)
-    texts, most = sources(s), model.config.source_length
-    for i in indices:
-        if len(data.encode_long(model.tokenizer, texts[i % len(texts)])) > most:
-            say(f"note: source {i % len(texts) + 1} is cut to its first {most} tokens")
-    x = x * (s.cfg != 0)  # an ignored source is hidden from the decoder too
-    net = conditional.guided(model, x, source, s.cfg)
-    for state in elf.states(model, s, indices, feedback, net):
-        yield state._replace(z=x.where(source[..., None], state.z))
-
-
-def decode(model: Model, s: Sampler, state: flow_sc.State, x: Tensor, *indices: range) -> Tensor:
-    """Given the samples' indices, only what follows each source. An empty one gets nothing."""
-    tokens = elf.decode(model, s, state, x)
-    for row, source in zip(tokens, source_rows(model, s, *indices)[1] if indices else []):
-        row[:] = row.masked_fill(source | ~source.any(), model.tokenizer.eos).roll(
-            -int(source.sum())
-        )
-    return tokens
+    def tokens(self, s: Any, state: flow_sc.State, indices: range) -> Tensor:
+        """Only what follows each source. An empty one gets nothing."""
+        rows = zip(super().tokens(s, state, indices), self.source_rows(s, indices)[1])
+        eos = self.tokenizer.eos
+        targets = [x.masked_fill(at | ~at.any(), eos).roll(-int(at.sum())) for x, at in rows]
+        return torch.stack(targets)

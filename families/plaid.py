@@ -4,7 +4,6 @@ The notation is langflow.py's. The weights keep their authors' names.
 """
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +12,9 @@ from torch import Tensor, nn
 
 import flow_sc
 import usdm
-from config import Config
-from families import langflow
+from families.langflow import LangFlow, read_out
 from model import angles, attend, rotate
-from nanodlm import checkpoint
 
-KIND, ABOUT, FRAMED, FLAGS = langflow.KIND, langflow.ABOUT, langflow.FRAMED, langflow.FLAGS
-steps, states, decode = langflow.steps, langflow.states, langflow.decode
-embeddings, respond = langflow.embeddings, langflow.respond
-PARTS = ("model", "embedding_matrix", "noise_schedule", "gamma_bounds")  # each is a .pt file
-TOKENIZER = "owt2_tokenizer.json"
 TEMPERATURE = 0.9  # divides the predicted noise
 BASE_WIDTH = 256  # muP divides the read-out by the width over this
 
@@ -30,8 +22,10 @@ BASE_WIDTH = 256  # muP divides the read-out by the width over this
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, depth: int) -> None:
         super().__init__()
-        self.heads, self.gain = heads, depth**-0.5
-        self.rmsnorm1, self.rmsnorm2 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
+        self.heads = heads
+        self.gain = depth**-0.5
+        self.rmsnorm1 = nn.RMSNorm(width, 1e-5)
+        self.rmsnorm2 = nn.RMSNorm(width, 1e-5)
         self.attn_qkv = nn.Linear(width, 3 * width, bias=False)
         self.attn_out = nn.Linear(width, width, bias=False)
         self.fc1 = nn.Linear(width, 4 * width, bias=False)
@@ -45,9 +39,7 @@ class Block(nn.Module):
         return u + self.gain * self.fc2(F.gelu(self.fc1(self.rmsnorm2(u)), approximate="tanh"))
 
 
-class Plaid(nn.Module):
-    STEPS = 4096
-
+class Network(nn.Module):
     def __init__(self, vocab_size: int, width: int, depth: int, heads: int, channels: int) -> None:
         super().__init__()
         self.head_width = width // heads
@@ -65,7 +57,8 @@ class Plaid(nn.Module):
         return F.normalize(self.matrix, dim=-1)
 
     def forward(self, z: Tensor, p: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
-        channels, level = z.shape[-1], gamma[:, None, None]
+        channels = z.shape[-1]
+        level = gamma[:, None, None]
         with torch.autocast(z.device.type, enabled=False):
             spread = ((-level).sigmoid() / channels + level.sigmoid()).sqrt()
             phase = level * torch.linspace(-5, 5, 32, device=z.device).exp()
@@ -74,7 +67,7 @@ class Plaid(nn.Module):
         angle = angles(torch.arange(u.shape[1], device=u.device), self.head_width // 2)[:, None]
         for block in self.blocks:
             u = block(u, angle)
-        return langflow.read_out(self, self.output_norm(u) * (BASE_WIDTH / u.shape[-1]), z, gamma)
+        return read_out(self, self.output_norm(u) * (BASE_WIDTH / u.shape[-1]), z, gamma)
 
     def gamma(self, t: Tensor) -> Tensor:
         """The learnt, rising schedule, in float64 on the CPU. Here t = 1 is noise."""
@@ -83,23 +76,26 @@ class Plaid(nn.Module):
         raw = ((times - 0.5) * F.softplus(w["W1"].T) + w["b1"]).tanh() @ F.softplus(w["W2"][0])
         return w["gamma_0"].lerp(w["gamma_1"], (raw[2:] - raw[0]) / (raw[1] - raw[0]))
 
-    def sample(
-        self,
-        net: Callable[..., tuple[Tensor, Tensor]],
-        noise: Callable[[], Tensor],
-        steps: int,
-        feedback: flow_sc.Feedback,
-        hold: Callable[[Tensor], Tensor],
-    ) -> Iterator[flow_sc.State]:
+
+class Plaid(LangFlow):
+    STEPS = 4096
+
+    def network(self, **changes: Any) -> nn.Module:
+        c = self.config
+        return Network(c.vocab_size, c.width, c.depth, c.heads, c.channels)
+
+    def descend(self, noise: Callable, steps: int, feedback: Any, hold: Callable) -> Iterator:
         """Ancestral steps, in float64. The last only refines p. A state's t is its gamma."""
         shown = noise()
-        z, p = usdm.as_float64(shown), torch.zeros_like(shown)
+        z = usdm.as_float64(shown)
+        p = torch.zeros_like(shown)
         times = torch.linspace(1, 0, steps, dtype=torch.float64)
-        for step, (now, then) in enumerate(zip(self.gamma(times), self.gamma(times - 1 / steps))):
+        for step, (now, then) in enumerate(zip(*map(self.net.gamma, (times, times - 1 / steps)))):
             gamma = p.new_full((len(p),), float(now))
-            x_hat = hold(net(shown, p, gamma)[0])
+            x_hat = hold(self.infer(shown, p, gamma)[0])
             if step < steps - 1:
-                alpha, next_alpha = (-now).sigmoid().sqrt(), (-then).sigmoid().sqrt()
+                alpha = (-now).sigmoid().sqrt()
+                next_alpha = (-then).sigmoid().sqrt()
                 cooled = (z - (z - alpha * usdm.as_float64(x_hat)) / TEMPERATURE) / alpha
                 renewed = -(then - now).expm1()  # the share of z that this step replaces
                 z = next_alpha * (z / alpha).lerp(hold(cooled), renewed)
@@ -107,23 +103,3 @@ class Plaid(nn.Module):
                 shown = z.float().to(p.device)
             p = flow_sc.fed_back(feedback, x_hat, p.new_full((len(p), 1, 1), step / steps), step)
             yield flow_sc.State(gamma, shown, x_hat, p)
-
-
-def network(c: Config) -> Plaid:
-    return Plaid(c.vocab_size, c.width, c.depth, c.heads, c.channels)
-
-
-def convert(folder: Path) -> dict[str, Any]:
-    """The release's folder, as one of our checkpoints."""
-    if not (folder / TOKENIZER).exists():
-        raise FileNotFoundError(f"{folder} lacks {TOKENIZER}: copy it from Plaid's misc/ folder")
-    net, embeddings, schedule, bounds = (checkpoint.read(folder / f"{part}.pt") for part in PARTS)
-    pairs = len(net.pop("rotary_emb.inv_freq"))
-    weights = {k.replace("mlp.", "").replace("output_linear", "head"): v for k, v in net.items()}
-    weights |= embeddings | {f"schedule.{k}": v for k, v in (schedule | bounds).items()}
-    (size, channels), width = weights["matrix"].shape, len(weights["output_norm.weight"])
-    config = {"loss": "plaid", "encoder": "table", "length": 1024, "noise_scale": 1.0, "pack": True}
-    config |= {"vocab_size": size, "channels": channels, "width": width}
-    config |= {"heads": width // (2 * pairs), "depth": sum("rmsnorm1" in k for k in weights)}
-    tokenizer = (folder / TOKENIZER).read_text(encoding="utf-8")
-    return {"config": config, "step": 0, "ema": weights, "tokenizer": tokenizer}

@@ -1,65 +1,91 @@
-"""What `nanodlm.load` gives. It uses sample.py, and nothing else in this folder uses it."""
+"""What `nanodlm.load` adds to a family."""
 
-import copy
+import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import families
 import sample
-from nanodlm import cli, loading, runtime, sampler
+from families import Family, Sample
+from support import cli, data, runtime
+from support.tokenizer import END
 
 
-def prepared(model: loading.Model, flags: dict[str, Any]) -> tuple[loading.Model, sample.Settings]:
-    """The model where the keywords want it, with any edits to its network, and their settings."""
-    s = sample.settings({"compare": False} | cli.checked(sample.Settings, flags))
-    device = runtime.pick_device(flags.get("device", str(model.device)))
-    model = load(s.ckpt, str(device)) if s.ckpt else model
-    vars(model).pop("digest", None)  # the weights may have been edited
-    if flags.keys() & {"device", "precision"}:
-        net = model.net if device == model.device else copy.deepcopy(model.net).to(device)
-        model = replace(model, net=net, precision=runtime.pick_precision(s.precision, device))
-    sampler.check(model, s, flags)
-    sampler.mention_idle(model, s := sampler.suited(model, s, flags), flags)
-    return model, s
+class Nats(float):
+    error: float  # the estimate's standard error
 
 
-class Model(loading.Model):
-    def sample(self, **flags: Any) -> list[sampler.Sample]:
+class Library(Family):
+    def prepared(self, given: dict[str, Any]) -> tuple[Family, Any, Any]:
+        """The model, where the keywords want it; its sampler; and what to do with the samples."""
+        o, flags = sample.output_of({"compare": False} | given)
+        model = load(o.ckpt, given.get("device", str(self.device))) if o.ckpt else self
+        if given.keys() & {"device", "precision"}:
+            model.to(runtime.pick_device(given.get("device", str(model.device))))
+            model.precision = runtime.pick_precision(o.precision, model.device)
+        return model, sample.sampler_of(model, flags | model.usual(flags), model.name), o
+
+    def sample(self, **flags: Any) -> list[Sample]:
         """Samples, each with `text` and `tokens`. The keywords are sample.py's flags."""
-        return sample.write(*prepared(self, flags), printing=False)
+        return list(sample.write(*self.prepared(flags)))
 
     def states(self, **flags: Any) -> Iterator[Tensor]:
         """All the samples' tokens (B, L), after each step. One not yet written is -1."""
-        model, s = prepared(self, flags)
-        cli.idle(flags, False, "out gif show scorer compare compile batch_size", "on states")
-        steps = sampler.walk(model, s, range(s.num_samples), sample.steering(model, s))
-        return (tokens() for step, _, tokens in steps if step)
+        cli.refuse_idle(flags, {"out gif show scorer compare compile batch_size: to states": True})
+        model, s, _ = self.prepared(flags)
+        indices = range(s.num_samples)
+        states = model.generate(s, indices, sample.steering(model, s))
+        return (model.tokens(s, state, indices) for state in states)
 
-    def nll(self, texts: list[str] | str, draws: int = 32, seed: int = 0) -> list[float]:
-        """Each text's nats, with its end. A long one is read in rows, each without the others.
+    def ids(self, text: str) -> list[int]:
+        """As a training file is read: any line ending is a newline, and a marker ends a text."""
+        parts = re.sub(r"\r\n?", "\n", text).split(END)
+        encoded = (data.encode_long(self.tokenizer, part, strip=False) for part in parts)
+        return [i for ids in encoded for i in [self.tokenizer.eos, *ids]][1:]
 
-        A row's is exact for an autoregressive model, and for diffusion an estimate of a bound.
-        """
-        if not hasattr(self.family, "nll"):
-            raise ValueError(f"{self.name} is {self.family.ABOUT}, which gives no likelihood")
-        if draws < 1:
-            raise ValueError(f"draws={draws} must be 1 or more")
-        eos, span, found = self.tokenizer.eos, self.config.length - 2, []
-        for text in [texts] if isinstance(texts, str) else texts:
-            ids = sampler.encode(self, text)
-            parts = [ids[start : start + span] for start in range(0, len(ids) or 1, span)]
-            ends = [1 if self.config.pack else span + 1 - len(part) for part in parts]
-            rows = (torch.tensor([[eos, *part] + [eos] * end]) for part, end in zip(parts, ends))
-            each = (self.family.nll(self, x, draws, (int(seed), i)) for i, x in enumerate(rows))
-            found.append(float(sum(each)))
-        return found
+    def scored_rows(self, text: str, context: str | None) -> Iterator[tuple[list[int], slice]]:
+        """Each row, and the part of it that counts. After a context, a long text rolls on."""
+        eos = [self.tokenizer.eos]
+        span = self.config.length - 2
+        ids = self.tokenizer.continuing(text, self.ids(text)) if context else self.ids(text)
+        if context is None:
+            for part in (ids[start : start + span] for start in range(0, len(ids) or 1, span)):
+                ends = 1 if self.config.pack else span + 1 - len(part)
+                yield eos + part + eos * ends, slice(None)
+            return
+        before = self.ids(context)
+        while part := ids[: span - min(len(before), span // 2)]:
+            row = eos + (before + part)[-span:]
+            yield row + eos * self.config.pack, slice(len(row) - len(part), len(row))
+            before += part
+            ids = ids[len(part) :]
+
+    def nll(self, texts: Any, draws: int = 32, seed: int = 0, contexts: Any = None) -> list[Nats]:
+        """With each text's end; or, given its context, without. One context means one noise."""
+        if "nll" not in self.OFFERS or not 1 <= draws <= 10**6:
+            raise ValueError("nll takes a model that is not a flow, and from 1 to 1,000,000 draws")
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        contexts = [contexts] * len(texts) if isinstance(contexts, str | None) else list(contexts)
+        if len(contexts) != len(texts):
+            raise ValueError(f"there are {len(texts)} texts: give as many contexts, or one for all")
+        draws = 1 if "exact" in self.OFFERS else draws
+        single = 0.0 if "exact" in self.OFFERS else float("nan")
+        results = []
+        for text, context in zip(texts, contexts):
+            nats = torch.zeros(draws)
+            for index, (row, at) in enumerate(self.scored_rows(text, context)):
+                nats += self.row_nll(torch.tensor([row] * draws), 1, (seed, context, index), at)
+            results.append(Nats(nats.mean()))
+            results[-1].error = float(nats.std()) / draws**0.5 if draws > 1 else single
+        return results
 
 
-def load(name: str | Path, device: str = "auto", precision: str = "auto") -> Model:
-    """The averaged weights of any checkpoint."""
-    cli.checked(sample.Settings, {"precision": precision})
-    return Model(**vars(loading.load(name, device, precision)))
+def load(name: str | Path, device: str = "auto", precision: str = "auto") -> Any:
+    cli.typed({"precision": precision}, sample.Output)
+    model = families.load(name, device, precision)
+    model.__class__ = type(type(model).__name__, (type(model), Library), {})
+    return model

@@ -10,12 +10,17 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 import ace
+from support import runtime
 
 ROUNDS = 26
 
 
 def unit(v: Tensor) -> Tensor:
     return F.normalize(v, dim=-1)
+
+
+def cosine(a: Tensor, b: Tensor) -> float:
+    return float(torch.cosine_similarity(a.cpu(), b.cpu(), dim=-1).mean())
 
 
 def oriented(v: Tensor, pooled: Tensor, repetition: Tensor) -> Tensor:
@@ -75,43 +80,37 @@ def jacobian(g: Callable[[Tensor], Tensor], scale: float) -> Callable[[Tensor], 
     return lambda v: (g(epsilon * v) - g(-epsilon * v)) / (2 * epsilon)
 
 
-def modes(
-    apply: Callable[[Tensor], Tensor], size: int, generator: Generator, iterations: int = 30
-) -> tuple[Tensor, list[float]]:
+def modes(apply: Callable, size: int, generator: Generator) -> tuple[Tensor, list[float]]:
     """Algorithm 2, deflated power iteration: the two leading modes (2, C), and their gains."""
-    found, gains = torch.zeros(0, size), []
+    leading = torch.zeros(0, size)
+    gains = []
     for _ in range(2):
         v = torch.randn(size, generator=generator)
-        v = unit(v - v @ found.T @ found)
-        for _ in range(iterations):
+        v = unit(v - v @ leading.T @ leading)
+        for _ in range(30):
             w = apply(v)
-            w = w - w @ found.T @ found
+            w = w - w @ leading.T @ leading
             v = unit(w)
-        found = torch.cat([found, v[None]])
+        leading = torch.cat([leading, v[None]])
         gains.append(float(w.norm()))
-    return found, gains
+    return leading, gains
 
 
-def search(
-    evaluate: Callable[[Tensor, int], tuple[float, float]],
-    d: Tensor,
-    pooled: Tensor,
-    generator: Generator,
-    constrained: bool,
-    rounds: int = ROUNDS,
-) -> Tensor:
+def climb(evaluate: Callable, d: Tensor, pooled: Tensor, seed: int, fluent: bool) -> Tensor:
     """Algorithm 3: hill-climb from d, within its span with the ten leading components.
 
     `evaluate(v, round)` gives the repetition in percent, and the Gen-PPL, of samples steered by v.
     """
     basis = torch.linalg.qr(torch.cat([d[None], components(pooled)[0][:10]]).T).Q.T
     basis[0] = d  # QR may have flipped it
+    rng = runtime.seeded(seed)
     best = torch.eye(len(basis))[0]
     lowest, allowed = evaluate(d, 0)
-    for index in range(rounds):
-        theta = best + 0.35 * 0.93**index * torch.randn(len(basis), generator=generator)
+    for index in range(ROUNDS):
+        theta = best + 0.35 * 0.93**index * torch.randn(len(basis), generator=rng)
         repetition, gen_ppl = evaluate(unit(theta @ basis), index + 1)
-        cost = repetition + 5 * max(0, gen_ppl - 1.1 * allowed) if constrained else repetition
+        cost = repetition + 5 * max(0, gen_ppl - 1.1 * allowed) if fluent else repetition
         if cost < lowest:
-            best, lowest = theta, cost
+            best = theta
+            lowest = cost
     return unit(best @ basis)

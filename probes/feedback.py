@@ -1,70 +1,58 @@
-"""Other things to do to a flow's feedback (ACE paper, Appendix D and Table 9).
-
-Each function returns a hook, x_hat -> p, for one batch of one run. Both are (B, L, C).
-"""
-
-from collections.abc import Callable, Sequence
-from itertools import count
+"""Other things to do to a flow's feedback (ACE paper, Appendix D and Table 9)."""
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
+import flow_sc
 import metrics
-from flow_sc import Feedback
+from probes.lab import REAL_ROWS, Lab, Model, Rule
+from support import runtime
 
-Logits = Callable[[Tensor], Tensor]  # one sample's x_hat (L, C) -> the decoder's logits (L, K)
 DIST_PERIOD = 8
 
 
-def mag(alpha: float) -> Feedback:
-    """1 is the plain sampler, and 0 is "reset"."""
-    return lambda x_hat: alpha * x_hat
+def rule(lab: Lab, model: Model, name: str, value: float) -> Rule:
+    """Each maps x_hat (B, L, C) and the step's number to what is fed back."""
+    total = model.total_steps(lab.s)
+    d = lab.direction(model) if name == "projection" else torch.zeros(0)
+    # Tokens repeat more than words do, so early-restart has a human bar of its own.
+    real = lab.real(model, REAL_ROWS) if name == "early-restart" else []
+    bar = metrics.percentile_95([metrics.repeated_share(item.tokens, 4) for item in real] or [0])
 
+    def logits(row: Tensor) -> Tensor:
+        return model.head(flow_sc.decoder_pass(model.infer, row[None], lab.s.guidance)[0])
 
-def noise(sigma: float, generators: Sequence[Generator]) -> Feedback:
-    def hook(x_hat: Tensor) -> Tensor:
-        draws = [torch.randn(x_hat.shape[1:], generator=g, device=g.device) for g in generators]
-        return x_hat + sigma * torch.stack(draws)
-
-    return hook
-
-
-def dist(temperature: float, logits: Logits, embeddings: Tensor) -> Feedback:
-    """Now and then, feed back the decoder's blend of token embeddings (K, C)."""
-    steps = count(1)
-
-    def hook(x_hat: Tensor) -> Tensor:
-        if next(steps) % DIST_PERIOD:
+    def dist(x_hat: Tensor, step: int) -> Tensor:
+        """Now and then, the decoder's blend of token embeddings."""
+        if (step + 1) % DIST_PERIOD:
             return x_hat
-        return torch.stack([(logits(row) / temperature).softmax(-1) @ embeddings for row in x_hat])
+        return torch.stack(
+            [(logits(row) / value).softmax(-1) @ model.embeddings() for row in x_hat]
+        )
 
-    return hook
+    def for_batch(indices: range) -> flow_sc.Feedback:
+        sources = [runtime.seeded(lab.s.seed, i, "feedback", device=model.device) for i in indices]
+        keep = torch.ones(len(indices), 1, 1, device=model.device)
 
+        def noise(x_hat: Tensor, step: int) -> Tensor:
+            draws = [torch.randn(x_hat.shape[1:], generator=g, device=g.device) for g in sources]
+            return x_hat + value * torch.stack(draws)
 
-def cutoff(fraction: float, total: int) -> Feedback:
-    steps = count(1)
-    return lambda x_hat: x_hat * (next(steps) <= fraction * total)
+        def early_restart(x_hat: Tensor, step: int) -> Tensor:
+            """Decode once on the way, and from then on feed nothing back to samples that repeat."""
+            for i, row in enumerate(x_hat if step + 1 == max(1, round(value * total)) else []):
+                keep[i] = metrics.repeated_share(logits(row).argmax(-1).tolist(), 4) <= bar
+            return x_hat * keep
 
+        chosen = {
+            "mag": lambda x_hat, step: value * x_hat,  # 1 is the plain sampler, and 0 is "reset"
+            "cutoff": lambda x_hat, step: x_hat * (step + 1 <= value * total),
+            "decay": lambda x_hat, step: x_hat * (1 - (1 - value) * step / max(total - 1, 1)),
+            "projection": lambda x_hat, step: x_hat - value * (x_hat @ d)[..., None] * d,
+            "noise": noise,
+            "dist": dist,
+            "early-restart": early_restart,
+        }[name]
+        return flow_sc.Timed(lambda x_hat, t, step: chosen(x_hat, step))
 
-def decay(floor: float, total: int) -> Feedback:
-    steps = count()
-    return lambda x_hat: x_hat * (1 - (1 - floor) * next(steps) / max(total - 1, 1))
-
-
-def early_restart(fraction: float, total: int, logits: Logits, threshold: float) -> Feedback:
-    """Decode once on the way, and from then on feed nothing back to samples that repeat."""
-    steps, keep = count(1), None
-
-    def hook(x_hat: Tensor) -> Tensor:
-        nonlocal keep
-        if next(steps) == max(1, round(fraction * total)):
-            shares = [metrics.repeated_share(logits(row).argmax(-1).tolist(), 4) for row in x_hat]
-            keep = x_hat.new_tensor(shares)[:, None, None] <= threshold
-        return x_hat if keep is None else x_hat * keep
-
-    return hook
-
-
-def projection(beta: float, d: Tensor) -> Feedback:
-    """Remove beta times whatever lies along d, in place of a fixed dose."""
-    return lambda x_hat: x_hat - beta * (x_hat @ d)[..., None] * d
+    return (name, float(value), d, bar), for_batch

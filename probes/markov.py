@@ -3,18 +3,15 @@
 Shapes: K tokens, a chain's transitions (K, K), texts (N, L), and laws over tokens (N, L, K).
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
 import metrics
 import usdm
-from nanodlm import runtime
-from probes import Panel, Row, probe
-from probes.context import ProbeContext
+from probes import Panel, Rows, probe, reads
+from probes.lab import Lab
 from probes.retention import accuracies, damage
+from support import runtime
 
 MOVES = (0.02, 0.4, 0.3, 0.2, 0.02, 0.02, 0.02, 0.02)  # the chance of moving 0, 1, 2... tokens on
 RATE = 0.2  # the share of tokens damaged
@@ -50,40 +47,36 @@ def optimum(law: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor, ctr_lambda: f
     With h as in Eq. 6, every token but the displayed one has its h multiplied by one factor m, as
     far as a probability of 0 allows. m is where the two terms' slopes cancel.
     """
-    K, shown = law.shape[-1], usdm.one_hot(z, law.shape[-1])
+    K = law.shape[-1]
+    shown = usdm.one_hot(z, law.shape[-1])
     h = usdm.noised(law, alpha)
     h_z = usdm.pick(h, z)
     clean = usdm.pick(law, z) * (K * alpha + 1 - alpha) / h_z  # the chance that z is x
-    low, high = torch.zeros_like(h_z), torch.ones_like(h_z)
+    low = torch.zeros_like(h_z)
+    high = torch.ones_like(h_z)
     for _ in range(50):  # bisection
         m = (low + high) / 2
         others = ((m[..., None] * h - (1 - alpha)) / (K * alpha)).clamp(min=0) * ~shown
-        kept = 1 - others.sum(-1)
-        new_h_z = K * alpha * kept + 1 - alpha
+        own = 1 - others.sum(-1)
+        new_h_z = K * alpha * own + 1 - alpha
         nelbo_slope = -dalpha * ((K - h_z) / (h_z * new_h_z) + 1 / (m * h_z) - K / new_h_z**2)
-        too_far = nelbo_slope > ctr_lambda * clean / kept
-        low, high = m.where(too_far, low), high.where(too_far, m)
-    return others + kept[..., None] * shown
+        too_far = nelbo_slope > ctr_lambda * clean / own
+        low = m.where(too_far, low)
+        high = high.where(too_far, m)
+    return others + own[..., None] * shown
 
 
-@probe(
-    "",
-    "not in the papers",
-    Panel("lambda_K", "clean_acc", ()),
-    Panel("lambda_K", "copy_rate", ()),
-    Panel("greedy_step", "changed", ("lambda_K",)),
-)
-def markov(lab: ProbeContext) -> Iterator[Row]:
-    """Does even a perfect network overwrite correct tokens, and what does CTR-Reg change?
-
-    --sweep sets ctr_lambda times K.
-    """
-    transitions, generator, K = chain(), runtime.seeded(lab.s.seed), len(MOVES)
+@probe("", "ours", Panel("lambda_K", "clean_acc copy_rate still_changing"))
+@reads("sweep seed")
+def markov(lab: Lab) -> Rows:
+    """Does a perfect network overwrite right tokens, and what does ctr_lambda x K (--sweep) do?"""
+    transitions = chain()
+    generator = runtime.seeded(lab.s.seed)
+    K = len(MOVES)
     x = texts(transitions, 200, 64, generator)
     z = damage(x, RATE, K, generator)
     t = RATE * K / (K - 1) / 0.999  # a redraw can land on x, and damage never does
     alpha, dalpha = usdm.log_linear(torch.tensor(t, dtype=torch.float64))
-    curves = []
     for weight in lab.sweep(0, 1, 2, 5, 10, 20):
 
         def network(z: Tensor, sigma: Tensor, ctr_lambda: float = weight / K) -> Tensor:
@@ -91,12 +84,6 @@ def markov(lab: ProbeContext) -> Iterator[Row]:
             return optimum(law, z, alpha, dalpha, ctr_lambda).log()
 
         states = [z, *usdm.greedy_tail(network, lambda logits: logits, z, K, 20)]
-        changed = [(new != old).sum(1).numpy() for old, new in pairwise(states)]
         row = {"lambda_K": weight} | accuracies(x, z, states[1])
         row |= metrics.estimate("final_acc", (states[-1] == x).double().mean(1).numpy())
-        yield row | metrics.estimate("still_changing", changed[-1])
-        curves += [
-            {"lambda_K": weight, "greedy_step": step} | metrics.estimate("changed", counts)
-            for step, counts in enumerate(changed, 1)
-        ]
-    yield from curves
+        yield row | metrics.estimate("still_changing", (states[-1] != states[-2]).sum(1))

@@ -1,273 +1,233 @@
 """Why does a self-conditioned flow repeat itself? The loop, seen from inside."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import ace
-import families
-import flow_sc
 import metrics
 import sample
 from flow_sc import State
-from nanodlm import directions, runtime, sampler, show
-from nanodlm.loading import Model
-from probes import REAL, Panel, Row, estimators, probe
-from probes.context import ProbeContext
+from probes import ACE, DATA, DIRECTION, FLOW, REAL, Panel, Row, Rows, estimators, probe, reads
+from probes.estimators import cosine
+from probes.lab import Lab, Model
+from support import corpus, data, rows, runtime, show, t5
+
+PASSAGES = 40  # for the encoder probe, which overwrites the end of each with two spans
+LENGTH = 96
+SPAN = 12
 
 
-def trajectories(
-    lab: ProbeContext, model: Model, ace_lambda: float = 0
-) -> Iterator[Iterator[State]]:
-    """Each batch's run."""
-    s = replace(lab.s, ace_lambda=ace_lambda)
-    for indices in lab.progress(list(sampler.batches(s)), "trajectories"):
-        yield sampler.states(model, s, indices, sample.steering(model, s))
+def capture(lab: Lab, model: Model, steps: list[int], dose: float | None = None) -> tuple:
+    """The estimates' means throughout (steps, N, C); the texts after each of these steps; and,
+    unless a dose is given, each batch's state there."""
+    s = lab.sampler(model, ace_lambda=dose or 0)
+    if model.total_steps(s) in {1, 2, 3} - set(steps):
+        raise ValueError("so short a run has no early and late part: use --steps of 4 or more")
+    pooled = torch.zeros(model.total_steps(s), s.num_samples, model.config.channels)
+    texts, states = ({step: list[Any]() for step in steps} for _ in range(2))
+    for first in lab.progress(range(0, s.num_samples, s.batch_size), "trajectories"):
+        indices = range(first, min(first + s.batch_size, s.num_samples))
+        for step, state in enumerate(model.generate(s, indices, sample.steering(model, s)), 1):
+            pooled[step - 1, indices] = state.x_hat.mean(1).cpu()
+            if step in steps:
+                tokens = model.tokens(s, state, indices).tolist()
+                texts[step] += [model.sample_of(row).text for row in tokens]
+                states[step] += [state] * (dose is None)
+    return pooled, texts, states
 
 
-def decoded(model: Model, x_hat: Tensor, w: float) -> list[str]:
-    tokens = flow_sc.decode(model, model.head, x_hat, w).tolist()
-    return [sampler.to_sample(model, row).text for row in tokens]
-
-
-def texts_at(lab: ProbeContext, model: Model, state: State) -> list[str]:
-    tokens = sampler.tokens_of(model, lab.s, state, state.x_hat).tolist()
-    return [sampler.to_sample(model, row).text for row in tokens]
-
-
-@probe("flow", "ACE Figure 1", Panel("along_d", "across_d", ("ckpt", "run"), colour="rep_mean"))
-def basin(lab: ProbeContext) -> Iterator[Row]:
+@probe("flow", "ACE Figure 1", Panel("along_d", "across_d", ("ckpt", "run")))
+@reads(ACE)
+def basin(lab: Lab, model: Model) -> Rows:
     """Where do runs travel, with and without ACE, and where do those that repeat end up?
 
-    The plane is d and the leading direction across it. Lines are the estimate's mean path, and each
-    dot is where one sample ends.
+    The plane is d and the leading direction across it. Lines are the estimate's mean path.
     """
-    for model in lab.models:
-        d, paths, ends = lab.direction(model).cpu(), {}, list[tuple[Tensor, float]]()
-        for name, ace_lambda in ("plain", 0), ("ACE", lab.ace_lambda):
-            last = lab.s.total_steps(model)
-            states, pooled = capture(lab, model, [last], ace_lambda)
-            texts = [text for state in states[last] for text in texts_at(lab, model, state)]
-            ends += zip(pooled[-1], map(metrics.seq_rep, texts))
-            paths[name] = pooled.mean(1)
-        points = torch.stack([point for point, _ in ends])
-        across = estimators.components(points - (points @ d)[:, None] * d)[0][0]
-        marks: list[tuple[Tensor, Row]] = [(point, {"rep_mean": rep}) for point, rep in ends]
-        marks += [
-            (u, {"run": name, "step": i}) for name in paths for i, u in enumerate(paths[name], 1)
-        ]
-        for u, about in marks:
-            yield {
-                "ckpt": model.name,
-                **about,
-                "along_d": float(u @ d),
-                "across_d": float(u @ across),
-            }
+    d = lab.direction(model).cpu()
+    last = model.total_steps(lab.s)
+    paths, texts, _ = zip(*(capture(lab, model, [last], dose) for dose in (0, lab.ace_lambda)))
+    ends = torch.cat([path[-1] for path in paths])
+    across = estimators.components(ends - (ends @ d)[:, None] * d)[0][0]
+    marks: list[tuple[Tensor, Row]] = []
+    for u, rep in zip(ends, map(metrics.seq_rep, texts[0][last] + texts[1][last])):
+        marks.append((u, {"run": "ends, repeating" if rep > 0.05 else "ends", "rep_mean": rep}))
+    for name, path in zip(("plain", "ACE"), paths):
+        marks += [(u, {"run": name, "step": step}) for step, u in enumerate(path.mean(1), 1)]
+    for u, about in marks:
+        yield about | {"along_d": float(u @ d), "across_d": float(u @ across)}
 
 
-@probe(
-    "flow",
-    "ACE Figure 3; Table 17",
-    *(Panel("fraction", y, ("ckpt", "ace_lambda")) for y in ("along_d", "rep_mean")),
-)
-def drift(lab: ProbeContext) -> Iterator[Row]:
+@probe("flow", "ACE Figure 3; Table 17", Panel("fraction", "along_d rep_mean"))
+@reads(ACE)
+def drift(lab: Lab, model: Model) -> Rows:
     """Over a run, how far does the estimate move along d, and when does its text repeat?
 
     `text` follows the seed that repeats most without ACE, with its repeats in brackets.
     """
-    for model in lab.models:
-        d, total = lab.direction(model), lab.s.total_steps(model)
-        stops = sorted({max(1, round(total * k / 8)) for k in range(1, 9)})
-        repetition = list[float]()
-        for ace_lambda in 0, lab.ace_lambda:
-            along: dict[int, list[float]] = {stop: [] for stop in stops}
-            texts: dict[int, list[str]] = {stop: [] for stop in stops}
-            for run in trajectories(lab, model, ace_lambda):
-                for step, state in enumerate(run, 1):
-                    if step in stops:
-                        along[step] += (state.x_hat.mean(1) @ d).tolist()
-                        texts[step] += texts_at(lab, model, state)
-            repetition = repetition if ace_lambda else list(map(metrics.seq_rep, texts[total]))
-            for stop in stops:
-                row = {"ckpt": model.name, "ace_lambda": ace_lambda, "fraction": stop / total}
-                row |= metrics.estimate("along_d", along[stop])
-                row |= metrics.estimate("rep_mean", list(map(metrics.seq_rep, texts[stop])))
-                worst = max(range(len(texts[total])), key=repetition.__getitem__)
-                yield row | {"text": show.bracketed(show.repeats(texts[stop][worst]))}
+    total = model.total_steps(lab.s)
+    stops = sorted({max(1, round(total * k / 8)) for k in range(1, 9)})
+    runs = {dose: capture(lab, model, stops, dose) for dose in (0, lab.ace_lambda)}
+    worst = int(np.argmax(list(map(metrics.seq_rep, runs[0][1][total]))))
+    for dose, stop in ((dose, stop) for dose in runs for stop in stops):
+        pooled, texts, _ = runs[dose]
+        row = {"ace_lambda": dose, "fraction": stop / total}
+        row |= metrics.estimate("along_d", pooled[stop - 1] @ lab.direction(model).cpu())
+        row |= metrics.estimate("rep_mean", list(map(metrics.seq_rep, texts[stop])))
+        yield row | {"text": show.marked(show.repeats(texts[stop][worst]))}
 
 
-def capture(
-    lab: ProbeContext, model: Model, steps: list[int], ace_lambda: float = 0
-) -> tuple[dict[int, list[State]], Tensor]:
-    """Each batch's state after these steps, and the pooled estimates (steps, N, C) throughout."""
-    if lab.s.total_steps(model) in {1, 2, 3} - set(steps):
-        raise ValueError("so short a run has no early and late part: use --steps of 4 or more")
-    states, pooled = {step: list[State]() for step in steps}, []
-    for run in trajectories(lab, model, ace_lambda):
-        means = []
-        for step, state in enumerate(run, 1):
-            means.append(state.x_hat.mean(1).cpu())
-            if step in states:
-                states[step].append(state)
-        pooled.append(torch.stack(means))
-    return states, torch.cat(pooled, 1)
-
-
-def respond(model: Model, state: State, p: Tensor, w: float) -> Tensor:
-    """The next estimate, if p were fed back. No noise is drawn, and bf16 would drown a 1% nudge."""
-    return model.family.respond(replace(model, precision="float32", forward=None), state, p, w)
-
-
-def loop_jacobian(model: Model, states: list[State], w: float) -> Callable[[Tensor], Tensor]:
+def loop_jacobian(lab: Lab, model: Model, states: list[State]) -> Callable[[Tensor], Tensor]:
     """v -> Jv, for a nudge that is the same at every position, averaged over trajectories."""
 
     def g(shift: Tensor) -> Tensor:
-        means = [respond(model, s, s.p + shift.to(s.p.device), w).mean(1) for s in states]
+        means = [model.respond(lab.s, s, s.p + shift.to(model.device)).mean(1) for s in states]
         return torch.cat(means).mean(0).cpu()
 
     return estimators.jacobian(g, float(torch.cat([s.p.mean(1) for s in states]).std()))
 
 
-def leading_mode(lab: ProbeContext, model: Model) -> Tensor:
+def leading_mode(lab: Lab, model: Model) -> Tensor:
     """v1 where the basin has formed, 85% of the way."""
-    step = max(1, int(0.85 * lab.s.total_steps(model)))
-    apply = loop_jacobian(model, capture(lab, model, [step])[0][step], lab.s.guidance)
+    step = max(1, int(0.85 * model.total_steps(lab.s)))
+    apply = loop_jacobian(lab, model, capture(lab, model, [step])[2][step])
     return estimators.modes(apply, model.config.channels, runtime.seeded(lab.s.seed))[0][0]
 
 
-def cosine(a: Tensor, b: Tensor) -> float:
-    return float(torch.cosine_similarity(a.cpu(), b.cpu(), dim=-1).mean())
-
-
-@probe(
-    "flow",
-    "ACE Figure 2; Table 10; Appendix A.4",
-    *(Panel("fraction", y) for y in ("gap", "cos_v1_d", "amplification")),
-    Panel("along_v1", "final_rep"),
-)
-def spectrum(lab: ProbeContext) -> Iterator[Row]:
-    """Does one mode of the feedback loop dominate, and is it d?
-
-    --sweep sets the fraction of the run at which the loop is frozen.
-    """
-    for model in lab.models:
-        total, w, d = lab.s.total_steps(model), lab.s.guidance, lab.direction(model).cpu()
-        steps = [max(1, int(f * total)) for f in lab.sweep(0.5, 0.7, 0.85, below=1)]
-        states, pooled = capture(lab, model, steps)
-        repetition = [metrics.seq_rep(s.text) for s in lab.samples(model, ace_lambda=0.0)]
-        for step in lab.progress(steps, "power iteration"):
-            apply, generator = loop_jacobian(model, states[step], w), runtime.seeded(lab.s.seed)
-            (v1, _), (mu1, mu2) = estimators.modes(apply, len(d), generator)
-            v1 = v1 if v1 @ d >= 0 else -v1
-            chance = estimators.unit(torch.randn(8, len(d), generator=generator))
-            usual = float(np.mean([float(apply(v).norm()) for v in chance]))
-
-            state = states[step][0]  # iterate the loop with z and t frozen
-            iterates = [state.p]
-            for _ in range(10):
-                iterates.append(respond(model, state, iterates[-1], w))
-            gaps = [(b - a).mean(1).norm() / a.mean(1).norm() for a, b in pairwise(iterates)]
-            drive = respond(model, state, torch.zeros_like(state.p), w).mean(1)  # feedback off
-            so_far = [text for state in states[step] for text in texts_at(lab, model, state)]
-            late = pooled[2 * total // 3 - 1 :].diff(dim=0).mean(1)
-            yield {
-                "ckpt": model.name,
-                "fraction": step / total,
-                "rep_mean": float(np.mean(list(map(metrics.seq_rep, so_far)))),
-                "mu1": mu1,
-                "gap": mu1 / max(mu2, 1e-12),
-                "cos_v1_d": cosine(v1, d),
-                "amplification": float(apply(d).norm()) / max(usual, 1e-12),
-                "residual": float(gaps[0]),
-                "residual_iterated": float(gaps[-1]),
-                "cos_drive_v1": abs(cosine(drive, v1)),
-                "cos_drift_d": abs(cosine(torch.linalg.svd(late).Vh[0], d)),
-                "corr_v1_rep": metrics.correlation((pooled.mean(0) @ v1).tolist(), repetition),
-            }
-        along = pooled.mean(0) @ v1  # Figure 2a, in fifths, for the last fraction's v1
-        for group in along.argsort().chunk(5):
-            row: Row = {"ckpt": model.name, "along_v1": float(along[group].mean())}
-            yield row | metrics.estimate("final_rep", [repetition[i] for i in group])
+@probe("flow", "ACE Figure 2, Table 10", Panel("fraction", "gap"), Panel("along_v1", "final_rep"))
+@reads(f"{DIRECTION} sweep")
+def spectrum(lab: Lab, model: Model) -> Rows:
+    """With the loop frozen at a fraction of the run (--sweep), does one mode lead, and is it d?"""
+    total = model.total_steps(lab.s)
+    d = lab.direction(model).cpu()
+    steps = [max(1, int(f * total)) for f in lab.sweep(0.5, 0.7, 0.85, below=1)]
+    pooled, texts, states = capture(lab, model, steps)
+    repetition = [metrics.seq_rep(s.text) for s in lab.plain(model)]
+    late = torch.linalg.svd(pooled[2 * total // 3 - 1 :].diff(dim=0).mean(1)).Vh[0]
+    for step in lab.progress(steps, "power iteration"):
+        apply = loop_jacobian(lab, model, states[step])
+        generator = runtime.seeded(lab.s.seed)
+        (v1, _), (mu1, mu2) = estimators.modes(apply, len(d), generator)
+        along = pooled.mean(0) @ (v1 := v1 if v1 @ d >= 0 else -v1)
+        chance = estimators.unit(torch.randn(8, len(d), generator=generator))
+        usual = float(np.mean([float(apply(v).norm()) for v in chance]))
+        iterates = [(state := states[step][0]).p]  # of the loop, with z and t frozen
+        for _ in range(10):
+            iterates.append(model.respond(lab.s, state, iterates[-1]))
+        gaps = [float((b - a).mean(1).norm() / a.mean(1).norm()) for a, b in pairwise(iterates)]
+        drive = model.respond(lab.s, state, 0 * state.p).mean(1)  # with the feedback off
+        yield {
+            "fraction": step / total,
+            "rep_mean": float(np.mean(list(map(metrics.seq_rep, texts[step])))),
+            "mu1": mu1,
+            "gap": mu1 / max(mu2, 1e-12),
+            "cos_v1_d": cosine(v1, d),
+            "amplification": float(apply(d).norm()) / max(usual, 1e-12),
+            "residual": gaps[0],
+            "residual_iterated": gaps[-1],
+            "cos_drive_v1": abs(cosine(drive, v1)),
+            "cos_drift_d": abs(cosine(late, d)),
+            "corr_v1_rep": metrics.correlation(along.tolist(), repetition),
+        }
+    for group in along.argsort().chunk(5):  # Figure 2a, in fifths, for the last fraction's v1
+        row = {"along_v1": float(along[group].mean())}
+        yield row | metrics.estimate("final_rep", [repetition[i] for i in group])
 
 
 @probe("flow", "ACE Tables 8, 12; Appendix B", Panel("estimate", "cos_to_d"))
-def anatomy(lab: ProbeContext) -> Iterator[Row]:
+@reads(f"{FLOW} direction_samples")
+def anatomy(lab: Lab, model: Model) -> Rows:
     """Is d the same however it is estimated, and what does it encode?"""
-    for model in lab.models:
-        pooled, ranks = lab.unsteered(model)
-        d, generator = ace.direction(pooled, ranks), runtime.seeded(lab.s.seed)
-        found = {f"top {s:.0%}": ace.direction(pooled, ranks, s) for s in (0.1, 0.2, 0.5)}
-        for n in [n for n in (50, 200, 800) if n < len(pooled)] or [len(pooled) // 2 + 2]:
-            found[f"{n} samples"] = ace.direction(pooled[:n], ranks[:n])
+    pooled, ranks = lab.evidence(model)
+    d = ace.direction(pooled, ranks)
+    estimates = {f"top {s:.0%}": ace.direction(pooled, ranks, s) for s in (0.1, 0.2, 0.5)}
+    for n in [n for n in (50, 200, 800) if n < len(pooled)] or [len(pooled) // 2 + 2]:
+        estimates[f"{n} samples"] = ace.direction(pooled[:n], ranks[:n])
+    fresh, *_ = capture(lab, model, [])
+    fresh_ranks = sample.evidence(lab.plain(model))[1]
+    for name, window in zip(("all", "first half", "second half"), (fresh[:-1], *fresh.chunk(2))):
+        estimates[f"new seeds, {name}"] = ace.direction(window.mean(0), fresh_ranks)
+    mixed = [item for knob in lab.knobs(model, 5.0) for item in lab.plain(model, **knob)]
+    estimates["mixed samplers"] = ace.direction(*sample.evidence(mixed))
+    estimates["top component"] = estimators.top_pc(pooled, ranks)
+    estimates |= estimators.placebos(pooled, ranks, runtime.seeded(lab.s.seed))
+    yield from ({"estimate": name, "cos_to_d": cosine(v, d)} for name, v in estimates.items())
 
-        _, fresh = capture(lab, model, [])
-        fresh_ranks, half = directions.ranking(lab.samples(model, ace_lambda=0.0)), len(fresh) // 2
-        windows = {"all": fresh[:-1], "first half": fresh[:half], "second half": fresh[half:]}
-        for name, window in windows.items():
-            found[f"new seeds, {name}"] = ace.direction(window.mean(0), fresh_ranks)
-
-        knobs: list[Row] = [{}, {"churn": 0.0}, {"churn": 1.5}, {"guidance": 5.0}]
-        knobs += [
-            {"steps": lab.s.total_steps(model) // 2},
-            {"noise_scale": 0.75 * model.config.noise_scale},
-        ]
-        knobs = [knob for knob in knobs if not families.foreign(model.family, knob)]
-        mixed = [item for knob in knobs for item in lab.samples(model, ace_lambda=0.0, **knob)]
-        found["mixed samplers"] = ace.direction(directions.pooled(mixed), directions.ranking(mixed))
-        found["top component"] = estimators.top_pc(pooled, ranks)
-        for name, v in (found | estimators.placebos(pooled, ranks, generator)).items():
-            yield {"ckpt": model.name, "estimate": name, "cos_to_d": cosine(v, d)}
-
-        rows, variance = estimators.components(pooled)
-        for k in 1, 5, 10:
-            shares = {"variance": variance[:k].sum(), "energy_of_d": (rows[:k] @ d).square().sum()}
-            yield {"ckpt": model.name, "components": k} | {n: float(v) for n, v in shares.items()}
-        lenses = {"head": model.net.head.weight.cpu()} if "guidance" in model.family.FLAGS else {}
-        lenses["latents"] = lab.embeddings(model).cpu()
-        for lens, matrix in lenses.items():
-            order = [model.tokenizer.decode([i]) for i in (matrix @ d).argsort().tolist()]
-            ends = {"towards": "|".join(order[:-9:-1]), "away": "|".join(order[:8])}
-            yield {"ckpt": model.name, "lens": lens} | ends
+    axes, variance = estimators.components(pooled)
+    for k in 1, 5, 10:
+        energy = float((axes[:k] @ d).square().sum())
+        yield {"components": k, "variance": float(variance[:k].sum()), "energy_of_d": energy}
+    lenses = {"head": model.net.head.weight} if "decoder" in model.OFFERS else {}
+    for lens, matrix in (lenses | {"latents": model.embeddings()}).items():
+        order = [model.tokenizer.decode([i]) for i in (matrix.cpu() @ d).argsort().tolist()]
+        yield {"lens": lens, "towards": "|".join(order[:-9:-1]), "away": "|".join(order[:8])}
 
 
-@probe("flow", "ACE Table 16; Appendix F.1", Panel("rep_range", "median_gen_ppl"))
-def reward(lab: ProbeContext) -> Iterator[Row]:
+@probe("flow", "ACE Table 16", Panel("rep_range", "median_gen_ppl"))
+@reads(f"{ACE} scorer")
+def reward(lab: Lab, model: Model) -> Rows:
     """Does Gen-PPL reward the samples that repeat most?"""
-    for model in lab.models:
-        texts = [s.text for s in lab.samples(model) if len(metrics.words(s.text)) >= 4]
-        nll, count = lab.text_nll(texts).T
-        gen_ppl, repetition = np.exp(nll / count), np.array(list(map(metrics.seq_rep, texts)))
-        for low, high in pairwise([0, 0.005, 0.02, 0.05, 0.1, 0.2, 1]):
-            inside = gen_ppl[(low <= repetition) & (repetition < high)]
-            row = {"ckpt": model.name, "rep_range": f"{low:.1%} to {high:.1%}", "n": len(inside)}
-            yield row | metrics.estimate("median_gen_ppl", inside, np.median)
-        pearson, spearman = (metrics.correlation(repetition, gen_ppl, r) for r in (False, True))
-        scorer = lab.needed_scorer().name
-        yield {"ckpt": model.name, "scorer": scorer, "pearson": pearson, "spearman": spearman}
+    texts = [s.text for s in lab.samples(model) if len(metrics.words(s.text)) >= 4]
+    gen_ppl = np.exp(np.divide(*lab.text_nll(texts).T))
+    repetition = np.array(list(map(metrics.seq_rep, texts)))
+    for low, high in pairwise([0, 0.005, 0.02, 0.05, 0.1, 0.2, 1]):
+        inside = gen_ppl[(low <= repetition) & (repetition < high)]
+        row = {"rep_range": f"{low:.1%} to {high:.1%}", "n": len(inside)}
+        yield row | metrics.estimate("median_gen_ppl", inside, np.median)
+    pearson, spearman = (metrics.correlation(repetition, gen_ppl, r) for r in (False, True))
+    yield {"scorer": lab.needed_scorer().name, "pearson": pearson, "spearman": spearman}
 
 
-@probe(
-    "flow",
-    "ACE Table 13; Appendix F.2",
-    Panel("ckpt", "non_words", ()),
-    Panel("ckpt", "with_non_words", ()),
-)
-def nonwords(lab: ProbeContext) -> Iterator[Row]:
+@probe("flow", "ACE Table 13; Appendix F.2", Panel("ckpt", "non_words", ()))
+@reads(f"{ACE} {DATA}")
+def nonwords(lab: Lab, model: Model) -> Rows:
     """How often does the decoder spell a word that does not exist?"""
-    sets = {model.name: lab.samples(model) for model in lab.models}
-    for name, found in (sets | {REAL: lab.real(lab.models[0])}).items():
-        texts = [item.text for item in found]
+    for name, samples in (REAL, lab.real(model)), (model.name, lab.samples(model)):
+        texts = [item.text for item in samples]
         shares = [metrics.non_words([text])[0] or 0 for text in texts]
         link = metrics.correlation(shares, list(map(metrics.seq_rep, texts)))
-        yield (
-            {"ckpt": name, "n": len(texts)} | lab.quality(texts, {"nonwords"}) | {"corr_rep": link}
-        )
-    for name, found in list(sets.items()):  # Appendix F.2: a few of them, in their context
-        spots = ((item.text, spot) for item in found for spot in metrics.non_word_spots(item.text))
-        for text, spot in islice(spots, 8):
-            context = text[max(0, spot.start() - 25) : spot.end() + 25]
-            yield {"ckpt": name, "non_word": spot[0], "text": " ".join(context.split())}
+        yield {"ckpt": name, "n": len(texts), "corr_rep": link} | lab.quality(texts, {"nonwords"})
+    for spot in islice((spot for text in texts for spot in metrics.non_word_spots(text)), 8):
+        yield {"non_word": spot[0], "text": spot.string[max(0, spot.start() - 25) :][:60]}
+
+
+def with_spans(passages: Tensor, sources: Tensor, generator: torch.Generator) -> Tensor:
+    """Each passage, ending instead with two spans from earlier places in its source."""
+    starts = torch.randint(LENGTH - 3 * SPAN, (len(passages), 2, 1), generator=generator)
+    spans = sources.gather(1, (starts + torch.arange(SPAN)).flatten(1))
+    return torch.cat([passages[:, : -2 * SPAN], spans], 1)
+
+
+@probe("flow", "ours", Panel("corpus", "shift", ("spans",)))
+@reads(f"ckpt device precision seed {DATA} direction direction_samples")
+def encoder(lab: Lab, model: Model) -> Rows:
+    """Does T5's mean latent move the same way whenever a passage repeats itself, and is that d?
+
+    The control takes its spans from another passage. --data is by default andersen,fables.
+    """
+    tokenizer = t5.T5()
+    encode = t5.encoder(None, None, lab.device)
+    first = None
+
+    def mean_latent(ids: Tensor) -> Tensor:
+        return t5.in_passes(encode, ids, ids >= 0).float().mean((0, 1))
+
+    for part in corpus.Corpus(lab.s.data or "andersen,fables", lab.s.text_column).parts:
+        stream = data.tokenise(part, tokenizer, lab.s.max_docs or 0).stream
+        laid_out = rows.Rows(stream, LENGTH, tokenizer.eos, framed=False, pack=True)
+        passages = laid_out.read(laid_out.spread(PASSAGES)).x
+        usual = mean_latent(passages)
+        for spans, sources in ("repeated", passages), ("control", passages.roll(1, 0)):
+            shift = mean_latent(with_spans(passages, sources, runtime.seeded(lab.s.seed))) - usual
+            first = shift if first is None else first
+            row = {"corpus": Path(part.name).name, "spans": spans, "shift": float(shift.norm())}
+            row["cos_to_first"] = cosine(shift, first)
+            if model.config.encoder == "t5":
+                axes = (model.stored.projection or {}).get("axes", torch.eye(len(shift)))
+                row["cos_to_d"] = cosine(shift @ axes, lab.direction(model))
+            yield row

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -7,12 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 
+import ace
+import families
+import probe
 import train
-from nanodlm import loading
+from probes.lab import Lab
+from support.checkpoint import Checkpoint
+from support.corpus import Corpus
+from support.rows import Batch
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(__file__).parent / "golden"
 FORMATS = Path(__file__).parent / "formats"
+STORIES = [json.loads(line)["text"] for line in (ROOT / "assets/andersen.jsonl").open("rb")]
 SMALL = "--preset=tiny --device=cpu --width=16 --heads=2 --depth=1 --length=16 --vocab_size=300"
 SMALL += " --batch_size=5 --eval_size=4 --warmup_steps=2 --precision=float32"
 SMALL_FLOW = "--loss=flow --channels=8 --bottleneck=8"
@@ -38,11 +46,7 @@ def golden(name):
 
 def golden_model(name):
     """The authors' tiny network, through the loader of released weights."""
-    pytest.importorskip("safetensors")
-    config, content = loading.read(str(GOLDEN / f"{name}.safetensors"))
-    net = loading.build(config).eval()
-    loading.restore(net, content["ema"], name)
-    return net
+    return families.load(GOLDEN / f"{name}.safetensors", "cpu").net.requires_grad_()
 
 
 def double(values):
@@ -86,9 +90,7 @@ def release(name, size=None):
 
 
 def write_stories(path):
-    with (ROOT / "assets" / "andersen.jsonl").open(encoding="utf-8") as file:
-        texts = [json.loads(next(file))["text"][:1500] for _ in range(8)]
-    Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    write(path, [{"text": story[:1500]} for story in STORIES[:8]])
     return str(path)
 
 
@@ -96,7 +98,9 @@ def small(flags="", data="stories.jsonl"):
     """train.py's arguments for a run that takes a few milliseconds a step."""
     if not Path(data).exists():
         write_stories(data)
-    return [*SMALL.split(), f"--data={data}", *flags.split()]
+    own_size = "--tokenizer" in flags
+    usual = [flag for flag in SMALL.split() if not (own_size and "vocab_size" in flag)]
+    return [*usual, f"--data={data}", *flags.split()]
 
 
 def fit(flags, **options):
@@ -123,5 +127,136 @@ def runs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for name, flags in ("duo", ""), ("sedd", "--loss=sedd"), ("flow", SMALL_FLOW):
-            fit(f"{flags} --max_steps=200 --out_dir={name}")
+            fit(f"{flags} --max_steps=150 --out_dir={name}")
     return {name: str(folder / name) for name in ("duo", "sedd", "flow")}
+
+
+def tiny(loss, **changes):
+    """A family with random weights, over so few rows that they can all be listed."""
+    given = {"loss": loss, "vocab_size": 3, "length": 4, "width": 8, "depth": 1, "heads": 2}
+    family = families.of(given | changes)
+    given |= {"micro_batch": 4096} | ({"dropout": 0} if family.FRAMED else {}) | changes
+    return randomised(randomised(family(family.Settings(**given), Checkpoint({}))))
+
+
+@torch.no_grad()
+def training_mean(model, x):
+    ((_, noisy),) = model.train().micro_batches(Batch(x, x >= 0), 0, 1)
+    return x.shape[1] * float(model(noisy)["loss"])
+
+
+def assert_estimates(nats, exact):
+    error = float(nats.std()) / len(nats) ** 0.5
+    assert abs(float(nats.mean()) - exact) < 3 * error < 0.1 * exact
+
+
+def letters(count, alphabet="ACGT", seed=0):
+    return "".join(random.Random(seed).choices(alphabet, k=count))
+
+
+class Lengths:
+    """A scorer that needs no download."""
+
+    name = "lengths"
+
+    def prepared(self, texts):
+        return [[len(word) for word in text.split()] for text in texts], lambda x: x[:, 1:] / 10, 64
+
+    def feature(self, text):
+        return torch.tensor([float(text.count(letter)) for letter in "aeiou "])
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    monkeypatch.setattr(Lab, "scorer", Lengths())
+
+
+def probed(line):
+    """The rows of a probe, whose figure is not drawn."""
+    name, *flags = line.split()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(probe.figures, "save", lambda *_: None)
+        probe.main([name, "--out_dir=probes", *flags])
+    return rows_of(f"probes/{name}.jsonl")
+
+
+def json_tokenizer(kind, texts=None, size=300):
+    """A tokenizer.json in the manner of GPT-2, Llama or BERT, or a BPE with no byte or decoder."""
+    import tokenizers as library
+    from tokenizers import decoders, models, normalizers, trainers
+
+    made = {"bert": library.BertWordPieceTokenizer, "gpt2": library.ByteLevelBPETokenizer}
+    texts = texts or [story[:3000] for story in STORIES[:8]]
+    if kind in made:
+        (result := made[kind]()).train_from_iterator(texts, size, show_progress=False)
+    else:
+        result = library.Tokenizer(models.BPE(byte_fallback=kind == "llama"))
+        if kind == "llama":
+            steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+            result.normalizer = normalizers.Sequence(steps)
+            steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+            result.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+        trainer = trainers.BpeTrainer(vocab_size=size, max_token_length=4, show_progress=False)
+        result.train_from_iterator(texts, trainer)
+    content = json.loads(result.to_str())
+    if kind == "llama":
+        vocabulary = content["model"]["vocab"]
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    Path(f"{kind}.json").write_text(json.dumps(content))
+    return f"{kind}.json"
+
+
+def masked_lm_folder(kind):
+    """A small masked LM of that architecture, with random weights, as `transformers` saves it."""
+    import transformers
+
+    style = "bert" if kind == "bert" else "gpt2"
+    own = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=json_tokenizer(style, STORIES[:9], 2100)
+    )
+    own.add_special_tokens({"mask_token": "[MASK]", "cls_token": "[CLS]", "sep_token": "[SEP]"})
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 1}
+    sizes |= {"intermediate_size": 16, "max_position_embeddings": 40, "vocab_size": len(own)}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    randomised(transformers.AutoModelForMaskedLM.from_config(config)).save_pretrained(kind)
+    own.save_pretrained(kind)
+    return kind
+
+
+def token_loss(name, ctr_lambda):
+    """Eq. 9, as training computes it."""
+    model = tiny(name, ctr_lambda=ctr_lambda)
+    return lambda logits, x, z, alpha, dalpha: model.token_loss(logits, x, z, alpha, dalpha, x)[0]
+
+
+def assert_matches_its_authors(name):
+    """LangFlow's or Plaid's network and sampler, plain and steered."""
+    model, g = families.load(release(name, 64), "cpu"), golden(f"{name}_tiny")
+    x_hat, tokens = model.infer(*(torch.tensor(g[key]) for key in ("z", "p", "gamma")))
+    torch.testing.assert_close(x_hat, torch.tensor(g["x_hat"]), atol=1e-4, rtol=0)
+    assert tokens.tolist() == g["argmax"]
+    for case in g["cases"]:
+        noise, hook = (
+            iter(torch.tensor(case["noise"])),
+            ace.steer(torch.tensor(case["d"]), case["ace_lambda"]),
+        )
+        *_, last = model.descend(noise.__next__, case["steps"], hook, lambda x: x)
+        torch.testing.assert_close(last.z, torch.tensor(case["z_final"]), atol=1e-3, rtol=0)
+        assert model.infer(last.z, last.p, last.t)[1].tolist() == case["tokens"]
+
+
+def texts_of(name, *options):
+    return ["".join(document).strip() for document in Corpus(str(name), *options).documents()]
+
+
+def lab_with(rule, run):
+    """A lab whose model's guess is a known function of the tokens shown, on text of one word."""
+    Path("ones.txt").write_text(" a" * 3000)
+    lab = Lab(
+        "uniform", {"ckpt": run, "data": "ones.txt", "num_samples": 8, "steps": 4, "eval_size": 200}
+    )
+    (model,) = lab.models
+    word = model.tokenizer.encode([" a"])[0][0]
+    model.infer = lambda z, sigma: 20.0 * torch.nn.functional.one_hot(rule(z, word), 300)
+    model.head = lambda features: features
+    return lab

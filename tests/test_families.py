@@ -1,81 +1,116 @@
-"""The contract in families/__init__.py, and what a forker meets."""
+"""What every family in the table must do. The forks in examples/ are in it here."""
 
-from dataclasses import dataclass, fields
+import itertools
+import math
+import random
+from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from conftest import SMALL_FLOW, fit, saved
-from test_other_flows import release
+from conftest import SMALL_FLOW, fit, release, saved
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
 
 import config
 import export
 import families
 import nanodlm
-import probe
+import plan
+import prepare
 import sample
 import train
-from nanodlm import cli, loading, run_setup, sampler
+import usdm
+from examples.block_diffusion import Block
+from families import uniform
+from support import (
+    checkpoint,
+    runtime,
+)
+from support.rows import Batch
+from support.tokenizer import BPE
+from train import LOSSES
 
-TRAINED = {
-    "uniform": "",
-    "masked": "--loss=masked",
-    "autoregressive": "--loss=ar",
-    "elf": SMALL_FLOW,
-    "paired": f"{SMALL_FLOW} --source_column=text --eval_size=0",
-}
+META = torch.device("meta")
+ENTROPY = -0.7 * math.log(0.7) - 0.3 * math.log(0.1)
 
 
-pytest.importorskip("matplotlib")
+def offering(ability):
+    return [key for key in families.FAMILIES if ability in family_of(key).OFFERS]
 
 
-def model_of(name):
-    if name not in TRAINED:
-        return nanodlm.load(release(name, 257 if name == "plaid" else 50_257), "cpu")
-    fit(f"{TRAINED[name]} --max_steps=2 --out_dir=run")
-    train.main(["--resume", "--out_dir=run", "--max_steps=3"])
+def family_of(key):
+    return families.of({"loss": key})
+
+
+def flags_of(key):
+    flags = SMALL_FLOW if "decoder" in family_of(key).OFFERS or " " in key else f"--loss={key}"
+    return flags + " --source_column=text --eval_size=0" * (" " in key)
+
+
+@pytest.mark.parametrize("key", list(families.FAMILIES))
+def test_a_family_trains_resumes_samples_and_exports(key):
+    if name := "run" * (key in offering("training")):
+        fit(f"{flags_of(key)} --max_steps=2 --out_dir=run")
+        train.main(["--resume", "--out_dir=run", "--max_steps=3"])
+    model = nanodlm.load(name or release(key), "cpu")
+    given = {"prompt": "The"} if "prompt" in model.Sampler.__dataclass_fields__ else {}
+    given |= {} if key == "ar" else {"steps": 3}
+    s, frames = model.Sampler(num_samples=2, **given), []
+    first, second = sample.samples(model, s, watch=frames.append)
+    assert len(frames) == model.total_steps(s) and len(repr(model)) < 100
+    assert {frame.shape for frame in frames} == {(2, model.config.length)}
+    assert 0 <= frames[-1].min() <= frames[-1].max() < model.config.vocab_size
+    (alone,) = sample.samples(model, s, start=1)
+    assert alone.tokens == second.tokens != first.tokens
+    assert_close(list(model.states(num_samples=2, **given)), frames)
+    if name:
+        export.main(
+            ["--ckpt=run", "--out=a.pt", *["--direction_samples=3"] * ("flow" in model.OFFERS)]
+        )
+        assert nanodlm.load(Path("a.pt")).sample(**given)
+
+
+def on_a_known_source(flags, steps):
+    """Each letter follows the last in ACGT with chance 0.7, and is else any of the others."""
+    moves = random.Random(0).choices(range(4), [1, 7, 1, 1], k=60_000)
+    Path("dna.txt").write_text("".join("ACGT"[total % 4] for total in itertools.accumulate(moves)))
+    sizes = f"--tokenizer=chars --width=32 --batch_size=32 --eval_size=200 --max_steps={steps}"
+    fit(f"{sizes} {flags} --out_dir=run", data="dna.txt")
     return nanodlm.load("run")
 
 
-@pytest.mark.parametrize("name", sorted(set(families.FAMILIES.values())))
-def test_a_family_keeps_the_contract(name):
-    family, model = families.named(name), model_of(name)
-    c, flags = model.config, {f.name for s in (config.Config, sample.Settings) for f in fields(s)}
-    assert model.family is family and family.KIND and family.ABOUT and flags >= family.FLAGS
-    assert hasattr(family, "objective") == (name in TRAINED) and family.steps(model) > 0
-    assert model.net.head.out_features == c.vocab_size and len(model.net.blocks) == c.depth
+def bound_over_entropy(flags, steps):
+    model = on_a_known_source(flags, steps)
+    return model.row_nll(prepare.run_rows(model)[2].x, 4, 0) / (math.log(4) + 13 * ENTROPY)
 
-    given = {"prompt": "The"} if "prompt" in family.FLAGS else {}
-    given |= {} if name == "autoregressive" else {"steps": 3}
-    s, frames = sampler.suited(model, sampler.Sampler(num_samples=2, **given), {}), []
-    found = list(sample.samples(model, s, watch=frames.append))
-    assert len(frames) == s.total_steps(model) + (not hasattr(family, "decode"))
-    assert {frame.shape for frame in frames} == {(2, c.length)}
-    assert 0 <= frames[-1].min() <= frames[-1].max() < c.vocab_size
-    (alone,) = sample.samples(model, s, start=1)
-    assert alone.tokens == found[1].tokens != found[0].tokens
 
-    *_, last = states = list(model.states(num_samples=2, **given))
-    assert len(states) == s.total_steps(model) and torch.equal(last, frames[-1])
-    model.sample(num_samples=1, gif="a.gif", **given)
-    assert Path("a.gif").read_bytes().startswith(b"GIF")
-    if name in TRAINED:
-        export.main(["--ckpt=run", "--out=shared.pt", "--direction_samples=3"])
-        assert nanodlm.load(Path("shared.pt")).sample(**given)
-    if hasattr(family, "nll"):
-        short, long = model.nll(["The old", "The old house. " * 9], draws=4)
-        assert 0 < 5 * short < long
-    else:
-        with pytest.raises(ValueError, match="gives no likelihood"):
-            model.nll(["The old"])
+@pytest.mark.parametrize(
+    ("steps", "most"), [(100, 1.75), pytest.param(1500, 1.2, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("key", offering("nll"))
+def test_a_bound_comes_down_towards_a_known_entropy_and_never_under_it(key, steps, most):
+    ratio = bound_over_entropy(flags_of(key), steps)
+    assert 1 - 3 * ratio.std() / len(ratio) ** 0.5 < ratio.mean() < most
 
-    for flag in families.foreign(family, flags):
-        with pytest.raises(ValueError, match=f"--{flag} does not apply"):
-            sampler.check(model, s, [flag])
-    for listed, needs in ("churn", "uniform"), ("drift", "flow"), ("task", "pairs"):
-        if needs != family.KIND:
-            with pytest.raises(ValueError, match=f"{listed} needs .* is {family.ABOUT}"):
-                probe.main([listed, f"--ckpt={model.name}"])
+
+def test_a_mask_that_leaks_the_answer_goes_under_that_entropy(monkeypatch):
+    class Leaky(Block):
+        def visible(self, block, clean):
+            return block[:, None] >= block
+
+    monkeypatch.setitem(families.FAMILIES, "leaky", Leaky)
+    assert bound_over_entropy("--loss=leaky", 100).mean() < 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", sorted({*offering("training")} & {*offering("flow")}))
+def test_a_family_with_no_likelihood_writes_the_known_source(key):
+    texts = [s.text for s in on_a_known_source(flags_of(key), 1000).sample(num_samples=64)]
+    pairs = [text[i : i + 2] for text in texts for i in range(len(text) - 1)]
+    assert 0.5 < np.mean([pair in "ACGTA" for pair in pairs]) < 0.99
 
 
 def test_a_run_of_a_forks_family_is_not_taken_for_uniform(runs):
@@ -86,25 +121,103 @@ def test_a_run_of_a_forks_family_is_not_taken_for_uniform(runs):
         nanodlm.load("fork.pt")
 
 
-def test_a_forkers_bug_keeps_its_traceback(monkeypatch):
-    def mine(logits, *rest):
-        x, z = rest
-        return x + z
-
-    monkeypatch.setitem(train.LOSSES, "mine", mine)
-    with pytest.raises(ValueError, match="too many values to unpack"):
-        cli.run(lambda: fit("--loss=mine"))
-
-
-def test_a_setting_that_a_forker_adds_survives_a_fine_tune(runs, monkeypatch):
+def test_a_forks_setting_survives_a_fine_tune_and_bars_only_the_runs_that_use_it():
     @dataclass
-    class Forked(config.Config):
-        window: int = 0
+    class Forked(uniform.UniformConfig):
+        window: config.Fixed[int] = 3
 
-    for module in config, loading, families.named("uniform"):
-        monkeypatch.setattr(module, "Config", Forked)
-    content = saved(runs["duo"])
-    content["config"] |= {"window": 7, "lr": 0.5}
-    torch.save(content, "fork.pt")
-    c, _ = run_setup.from_flags({"init_from": "fork.pt"})
-    assert c.window == 7 and c.lr != 0.5
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(uniform.Uniform, "Settings", Forked)
+        fit("--max_steps=1 --out_dir=usual")
+        fit("--max_steps=1 --window=7 --lr=0.5 --out_dir=changed")
+        c, _ = plan.planned({"init_from": "changed"})
+        assert c.window == 7 and c.lr != 0.5
+    assert nanodlm.load("usual").sample(steps=2)
+    with pytest.raises(ValueError, match="has --window=7, which this code lacks"):
+        nanodlm.load("changed")
+
+
+def test_a_forks_own_parameters_are_trained_saved_and_resumed(monkeypatch):
+    class Scaled(uniform.Uniform):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.log_scale = torch.nn.Parameter(torch.zeros(()))
+
+        def diffusion_loss(self, logits, b):
+            return super().diffusion_loss(logits, b) / self.log_scale.exp() + self.log_scale
+
+    monkeypatch.setitem(families.FAMILIES, "scaled", Scaled)
+    for folder, steps in ("whole", 4), ("halves", 2):
+        fit(f"--loss=scaled --lr_decay=0 --max_steps={steps} --out_dir={folder}")
+    train.main(["--resume", "--out_dir=halves", "--max_steps=4"])
+    assert saved("whole")["loss"]["log_scale"] == saved("halves")["loss"]["log_scale"] > 0
+
+
+class MetaGenerator(torch.Generator):
+    device = META
+
+
+class Watch(TorchFunctionMode):
+    """Counts the calls that would reach the card, and refuses a generator from another device."""
+
+    calls = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        generator = (kwargs := dict(kwargs or {})).get("generator")
+        if isinstance(generator, MetaGenerator):
+            del kwargs["generator"]
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            self.calls += result.is_meta
+            assert (generator or result).device == result.device, func
+        return result
+
+
+@pytest.fixture
+def on_card(monkeypatch):
+    """The meta device stands in for a GPU. It holds no numbers, so reading one back is an error."""
+    real = runtime.seeded
+
+    def seeded(*key, device="cpu"):
+        return MetaGenerator() if device == META else real(*key)
+
+    monkeypatch.setattr(runtime, "seeded", seeded)
+    monkeypatch.setattr(runtime, "autocast", lambda *_: torch.autocast("cpu", enabled=False))
+
+    def model(**flags):
+        family = families.of(flags)
+        with META:
+            c = family.Settings.resolved({"preset": "paper", "depth": 1} | flags)
+            model = family(c, checkpoint.Checkpoint({}))
+        model.tokenizer = BPE(257)
+        return model
+
+    return model
+
+
+@pytest.mark.parametrize("step", [0, 10**6], ids=["curriculum", "after it"])
+@pytest.mark.parametrize("loss", ["duo", "sedd", "flow", "masked", "ar"])
+def test_a_training_pass_stays_on_the_card_and_reads_nothing_back(on_card, loss, step):
+    model = on_card(loss=loss, **{"ctr_lambda": 0.02} if loss in LOSSES else {})
+    tokens = torch.zeros(5, model.config.length).long()
+    with Watch():
+        for _, noisy in model.micro_batches(Batch(tokens, tokens == 0), step, 2):
+            model(noisy)["loss"].backward()
+    assert model.net.head.weight.grad.is_meta
+
+
+@pytest.mark.parametrize("loss", ["duo", "flow"])
+def test_a_sampling_step_reads_nothing_back_and_its_calls_hardly_grow_with_the_batch(
+    on_card, loss, monkeypatch
+):
+    """Counted from step 20: before that, most tokens can move, and they take several chunks."""
+    monkeypatch.setattr(usdm, "CHUNK", 8 * usdm.CHUNK)  # as on CUDA
+    model, calls = on_card(loss=loss).eval(), []
+    for size in 1, 16:
+        with Watch() as watch:
+            states = model.generate(model.Sampler(), range(size))
+            deque(zip(range(20), states))
+            before = watch.calls
+            deque(zip(range(8), states))
+        calls.append(watch.calls - before)
+    assert calls[1] < 1.05 * calls[0]

@@ -1,14 +1,13 @@
-"""The closed-form network of probes/markov.py, against gradient descent on the real loss."""
+"""The closed-form network, against gradient descent on the real loss."""
 
 from itertools import product
 
 import pytest
 import torch
-from conftest import double, rows_of
+from conftest import double, rows_of, token_loss
 from torch.testing import assert_close
 
 import probe
-import train
 import usdm
 from probes import markov
 
@@ -24,7 +23,7 @@ def test_gradient_descent_finds_the_closed_form(ctr_lambda):
     chance = CHAIN[x[..., :-1], x[..., 1:]].prod(-1) * (ALPHA * (x == z) + (1 - ALPHA) / 3).prod(-1)
     chance /= chance.sum(0)  # each noisy text is its own problem, so this only evens their scales
     table = torch.zeros(27, 3, 3, dtype=torch.float64, requires_grad=True)
-    loss = train.token_loss("nelbo", ctr_lambda)
+    loss = token_loss("nelbo", ctr_lambda)
     optimiser = torch.optim.Adam([table], 0.2, betas=(0.9, 0.99))
 
     def expected_loss(logits):

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from conftest import golden, golden_model
+from conftest import golden, golden_model, randomised
+from torch import tensor
 from torch.testing import assert_close
 
-import config
-from nanodlm import loading
+from model import DiT
 
 
 def test_dit_matches_the_authors_network():
@@ -35,35 +35,17 @@ def test_elf_matches_the_authors_network(name):
         assert_close(net.head(features), torch.tensor(case["decoder_logits"]), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("flags", "count"),
-    [
-        ({}, 169_625_681),
-        ({"loss": "flow"}, 104_579_940),
-        ({"loss": "flow", "size": "M"}, 342_540_036),
-        ({"loss": "flow", "size": "L"}, 652_103_332),
-    ],
-)
-def test_paper_presets_have_the_published_sizes(flags, count):
-    with torch.device("meta"):
-        net = loading.build(config.resolve({"preset": "paper"} | flags))
-    assert sum(p.numel() for p in net.parameters()) == count
-
-
-def test_paper_preset_is_the_papers_recipe():
-    c = config.resolve({"preset": "paper"})
-    assert (c.length, c.batch_size, c.max_steps, c.curriculum_steps) == (512, 512, 77_000, 38_500)
-    assert (c.lr, c.warmup_steps, c.ctr_scale, c.ace_scale) == (3e-4, 2500, 1, 1)
-    assert not config.resolve({"preset": "paper", "loss": "nelbo"}).curriculum
-    assert config.resolve({"preset": "tiny", "vocab_size": 1000}).ctr_scale == 50.257
-    assert config.resolve({"preset": "tiny", "loss": "sedd"}).ctr_scale == 1
-
-
 def test_the_local_start_makes_a_position_depend_on_its_neighbours():
-    net, z = (
-        loading.build(config.resolve({"preset": "tiny", "depth": 1})),
-        torch.randint(2048, (16, 40)),
-    )
-    changed = z.index_fill(1, torch.tensor(20), 7)
+    net, z = DiT(2048, 128, 1, 4, 64, 0), torch.randint(2048, (16, 40))
+    net.start_local()
+    changed = z.index_fill(1, tensor(20), 7)
     effect = (net(changed, torch.ones(16)) - net(z, torch.ones(16))).norm(dim=-1).mean(0)
     assert effect[[18, 19, 21, 22]].min() > 3 * effect[:10].mean()
+
+
+def test_a_mask_positions_and_a_noise_level_for_each_token():
+    net, z, sigma = randomised(DiT(9, 8, 2, 2, 8, 0)), torch.randint(9, (2, 6)), torch.rand(2)
+    first, second = net(z[:, :3], sigma), net(z[:, 3:], 2 * sigma)
+    half = torch.arange(6) // 3
+    both = net(z, sigma[:, None] * (1 + half), None, half[:, None] == half, torch.arange(6) % 3)
+    assert_close(both, torch.cat([first, second], 1))

@@ -1,4 +1,4 @@
-"""The real commands give the losses and tokens in golden/commands.json, which 080c961 wrote.
+"""The real commands give the losses and tokens in golden/commands.json to rounding.
 
 Fresh and resumed runs of each family, every stored format, and the demos.
 """
@@ -14,24 +14,24 @@ import sample
 import train
 
 TINY = f"{SMALL} --data=stories.jsonl"
-OWN_SIZE = TINY.replace("--vocab_size=300", "")
+DIT = f"{TINY} --table_init=False"  # that table's last axes differ from one CPU to another
+OWN_SIZE = DIT.replace("--vocab_size=300", "")
 PAPER = TINY.replace("tiny", "paper")
 STEERED = "--steps=4 --ace_lambda=9 --direction=d.pt"
 PAIRS = f"{TINY} {SMALL_FLOW} --data=pairs.jsonl --source_column=source"
-# With fewer tokens than channels, the table's last axes are the linear algebra library's choice.
-RECORDS = "--data=a.txt --lines --tokenizer=chars --pack=False --table_init=False"
+RECORDS = "--data=a.txt --lines --tokenizer=chars --pack=False"
 RUNS = {  # train.py's flags, and then sample.py's for each set of samples
-    "duo": (TINY, "--seed=0", "--steps=8 --temperature=0.7 --top_p=0.9", "--steps=4 --polish=5"),
+    "duo": (DIT, "--seed=0", "--steps=8 --temperature=0.7 --top_p=0.9", "--steps=4 --polish=5"),
     "duo ctr": (
-        f"{TINY} --ctr_lambda=0.02",
+        f"{DIT} --ctr_lambda=0.02",
         "--greedy_steps=3 --keep_bonus=1",
-        "--prompt=He<gap:2>",
+        "--prompt=He<gap:2> --greedy_steps=0",
     ),
-    "nelbo": (f"{TINY} --loss=nelbo --ctr_lambda=0.02 --micro_batch=2", "--seed=1"),
-    "sedd": (f"{TINY} --loss=sedd --ctr_lambda=0.5", "--greedy_steps=2", "--steps=2 --polish=2"),
-    "paper duo": (f"{PAPER} --ctr_lambda=0.02 --lr=0.01", "--seed=0"),
-    "masked": (f"{TINY} --loss=masked", "--seed=0", "--prompt=He<gap:2> --temperature=0.7"),
-    "ar": (f"{TINY} --loss=ar", "--seed=0", "--prompt=He --top_p=0.8"),
+    "nelbo": (f"{DIT} --loss=nelbo --ctr_lambda=0.02 --micro_batch=2", "--steps=16"),
+    "sedd": (f"{DIT} --loss=sedd --ctr_lambda=0.5", "--greedy_steps=2", "--steps=2 --polish=2"),
+    "paper duo": (f"{PAPER} --ctr_lambda=0.02 --lr=0.01", "--steps=16"),
+    "masked": (f"{DIT} --loss=masked", "--seed=0", "--prompt=He<gap:2> --temperature=0.7"),
+    "ar": (f"{DIT} --loss=ar", "--seed=0", "--prompt=He --top_p=0.8"),
     "flow": (f"{TINY} {SMALL_FLOW}", "--steps=8", STEERED, "--steps=4 --guidance=1 --churn=0"),
     "paper flow": (f"{PAPER} {SMALL_FLOW} --encoder=table --micro_batch=2", "--steps=4"),
     "pairs": (PAIRS, "--prompt=a --steps=4", f"--sources=pairs.jsonl --num_samples=3 {STEERED}"),
@@ -39,7 +39,7 @@ RUNS = {  # train.py's flags, and then sample.py's for each set of samples
     "bytes": (f"{OWN_SIZE} --tokenizer=bytes --val_data=a.txt", "--seed=0"),
     "fine-tune": (
         "--init_from=demo-duo --ctr_lambda=0.02 --batch_size=2 --eval_size=2 --precision=float32",
-        "--steps=4",
+        "--steps=2 --temperature=0.1",
     ),
     "attractor": (
         "--init_from=demo-flow --attractor_weight=7 --direction=wide.pt --batch_size=5 "
@@ -91,10 +91,12 @@ def stored_and_resumed(name):
     shutil.copytree(FORMATS / "2", "out/cache")  # the flow's latents, so that it needs no T5
     Path("run").mkdir()
     shutil.copy(FORMATS / f"{name}.pt", "run/ckpt.pt")
-    before = tokens("run", "--seed=1")
-    flags = f"--resume --out_dir=run --max_steps=6 --device=cpu --data={FORMATS}/text.txt"
-    train.main(flags.split())
-    return logged(), [before, tokens("run", "--seed=1")]
+    flags = "--seed=1" + " --greedy_steps=0" * ("duo" in name)
+    before = tokens("run", flags)
+    train.main(
+        f"--resume --out_dir=run --max_steps=6 --data={FORMATS}/text.txt --device=cpu".split()
+    )
+    return logged(), [before, tokens("run", flags)]
 
 
 def shipped(name):
@@ -111,6 +113,6 @@ def test_a_command_gives_the_recorded_numbers(case):
     commands, name = CASES[case]
     log, samples = commands(name)
     recorded_log, recorded_samples = golden("commands")[case]
-    assert samples == recorded_samples
     for column, values in recorded_log.items():
         assert log[column] == pytest.approx(values, rel=5e-4, abs=1e-5), column
+    assert samples == recorded_samples

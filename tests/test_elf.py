@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import fit, tiny
+
+import ace
+import nanodlm
+import sample
+from support import checkpoint
+from support.rows import Batch
+
+
+def test_the_anti_attractor_penalty_lowers_the_estimate_along_d(runs):
+    d, lean = torch.eye(8)[0], []
+    checkpoint.save(Path("d.pt"), {"d": d})
+    z, t = torch.randn(64, 16, 8), torch.full((64,), 0.2)
+    for name, flags in ("plain", ""), ("tuned", "--attractor_weight=50 --direction=d.pt"):
+        fit(f"--init_from={runs['flow']} {flags} --max_steps=30 --out_dir={name}")
+        lean.append(ace.penalty(nanodlm.load(name).infer(z, 0 * z, t, t + 1, 0 * t)[0], d).mean())
+    assert lean[1] < lean[0] / 2
+
+
+@pytest.mark.parametrize("pool_padding", [False, True])
+def test_the_penalty_pools_over_text_alone_unless_told(pool_padding):
+    model = tiny("flow", channels=8, attractor_weight=1, pool_padding=pool_padding)
+    model.stored.attractor = torch.eye(8)[0]
+    mask, losses = (torch.arange(4) < 2).expand(5, 4), []
+    ((_, noisy),) = model.micro_batches(Batch(torch.zeros(5, 4).long(), mask), 0, 1)
+    for in_padding in 0, 8:
+        x_hat = torch.zeros(5, 4, 8) + in_padding * ~mask[..., None]
+        model.net.forward = lambda z, *_, x=x_hat: (x[: len(z)], 0 * x)
+        losses.append(model(noisy)["loss"].item())
+    assert losses[1] - losses[0] == pytest.approx(16 * pool_padding, abs=1e-3)
+
+
+def test_the_first_and_last_layers_stay_in_float32():
+    model = tiny("flow", channels=8)
+    model.precision = "bf16"
+    z, t = torch.randn(2, 4, 8), torch.rand(2)
+    assert {part.dtype for part in model.infer(z, z, t, t, 0 * t)} == {torch.float32}
+
+
+def test_a_prompt_is_refused_where_latents_mix_tokens(runs):
+    with pytest.raises(ValueError, match="--prompt does not apply"):
+        sample.main([f"--ckpt={runs['flow']}", "--prompt=The"])

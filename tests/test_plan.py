@@ -1,0 +1,91 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, SMALL_FLOW, fit, saved, small
+from torch.testing import assert_close
+
+import plan
+import train
+from support import cli
+
+
+def test_runs_never_overwrite_each_other_nor_a_users_files():
+    fit("--max_steps=1")
+    fit("--max_steps=1 --ctr_lambda=0.02")
+    assert len(list(Path("out").glob("*/ckpt.pt"))) == 2
+    with pytest.raises(ValueError, match="exists: add --resume"):
+        fit("--max_steps=1")
+    for name in "config.json", "log.jsonl":
+        Path(name[0]).mkdir()
+        Path(name[0], name).write_text("mine")
+        with pytest.raises(ValueError, match=f"{name} exists: choose another"):
+            fit(f"--max_steps=1 --out_dir={name[0]}")
+        assert Path(name[0], name).read_text() == "mine"
+
+
+def test_a_folder_is_named_after_the_flags_that_change_the_run():
+    def folder(*flags):
+        return plan.planned(cli.parse(["--device=cpu", *flags]))[0].out_dir
+
+    assert folder("--ctr_lambda=0.02", "--save_every=7") == "out/tiny-duo-ctr_lambda=0.02"
+    assert folder("--width=128", "--ctr_lambda=0") == folder() == "out/tiny-duo"
+
+
+def test_resume_takes_the_commands_own_folder_or_the_only_run_or_lists_them():
+    fit("--max_steps=1")
+    train.main(["--resume", "--max_steps=2"])
+    (plain,) = Path("out").glob("tiny*")
+    fit("--max_steps=1 --ctr_lambda=0.02")
+    assert plan.planned(cli.parse(small("--max_steps=1 --resume --max_steps=1 --ctr_lambda=0.02")))[
+        0
+    ].ctr_lambda
+    with pytest.raises(ValueError, match=f"{re.escape(str(plain))} is at step 2"):
+        fit("--max_steps=1 --resume")
+    with pytest.raises(ValueError, match=f"several runs.*{re.escape(str(plain))}"):
+        train.main(["--resume"])
+    with pytest.raises(ValueError, match="has --lr=0.004"):
+        train.main(["--resume", f"--out_dir={plain}", "--lr=0.1"])
+
+
+@pytest.mark.parametrize("loss", ["duo", "masked", "ar"])
+def test_a_fine_tune_starts_from_any_family_of_the_same_shape(runs, loss):
+    fit(
+        f"--init_from={runs['duo']} --loss={loss} --lr=1e-9 --muon_lr=0 --max_steps=1 --out_dir=run"
+    )
+    weights = saved("run")["model"]
+    assert_close(weights | {"embedding": weights["embedding"][:300]}, saved(runs["duo"])["ema"])
+
+
+def test_a_fine_tune_refuses_another_shape(runs):
+    with pytest.raises(ValueError, match="has width 16"):
+        train.main([f"--init_from={runs['duo']}", "--width=32"])
+    with pytest.raises(ValueError, match="a duo model, lacks the weight"):
+        train.main([f"--init_from={runs['duo']}", "--loss=flow", "--encoder=table"])
+
+
+def test_a_fine_tune_that_leaves_ctr_reg_behind_says_so(capsys):
+    for flags, noted in ({}, True), ({"ctr_lambda": 0.0}, False):
+        c, _ = plan.planned({"init_from": "demo-duo-ctr", "device": "cpu"} | flags)
+        assert c.ctr_lambda == 0
+        assert ("add --ctr_lambda=0.02" in capsys.readouterr().err) == noted
+
+
+@pytest.mark.parametrize("flags", ["--ctr_lambda=0.02", SMALL_FLOW, "--tokenizer=chars --loss=ar"])
+def test_config_json_has_the_version_and_repeats_the_run(flags):
+    fit(f"{flags} --max_steps=3 --out_dir=a")
+    train.main(["--config=a/config.json", "--out_dir=b"])
+    assert_close(saved("a")["model"], saved("b")["model"], rtol=0, atol=0)
+    about = json.loads(Path("a/config.json").read_text())
+    assert about["version"] in (ROOT / "CHANGELOG.md").read_text()
+    assert len(about["commit"]) == 40 * (ROOT / ".git").exists()
+
+
+def test_an_unreadable_run_is_skipped_with_a_note(capsys):
+    fit("--max_steps=1 --out_dir=out/good")
+    Path("out/bad").mkdir()
+    Path("out/bad/ckpt.pt").write_text("not a checkpoint")
+    train.main(["--resume", "--max_steps=2"])
+    assert saved("out/good")["step"] == 2
+    assert "skipping out/bad" in capsys.readouterr().err

@@ -1,0 +1,109 @@
+"""On random letters no honest figure is under 2 bits a byte, and a learnt text is far under."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import STORIES, fit, json_tokenizer, letters, probed, rows_of, saved, write
+from torch.testing import assert_close
+
+import nanodlm
+import prepare
+import train
+from support import rows
+
+RANDOM = "--tokenizer=chars --loss=ar --width=32 --batch_size=16 --eval_size=64"
+
+
+def bits(flags, data):
+    fit(f"{RANDOM} {flags} --out_dir=run", data=data)
+    figure = rows_of("run/log.jsonl")[-1]["bits_per_byte"]
+    shutil.move("run", f"run{len(list(Path().glob('run*')))}")
+    return figure
+
+
+def test_a_validation_file_inside_the_training_folder_is_not_trained_on():
+    Path("corpus").mkdir()
+    Path("corpus/train.txt").write_text(letters(100))
+    Path("corpus/val.txt").write_text(letters(200, seed=1))
+    assert bits("--val_data=corpus/val.txt --max_steps=150", "corpus") > 2
+    assert saved("run1")["trained_on"][0]["count"] == 101
+
+
+def test_validation_leaves_out_passages_that_were_trained_on(capsys):
+    Path("a.txt").write_text(letters(300))
+    Path("b.txt").write_text(letters(150, seed=1) + letters(300)[7:])
+    assert bits("--val_data=b.txt --max_steps=200", "a.txt") > 2
+    assert "repeat training text: left out" in capsys.readouterr().err
+    shutil.copy("a.txt", "copy.txt")
+    with pytest.raises(ValueError, match="no row of text that was not trained on"):
+        bits("--val_data=copy.txt --max_steps=1", "a.txt")
+
+
+def test_a_fine_tune_never_validates_on_what_its_source_learnt():
+    Path("a.txt").write_text(letters(3000))
+    Path("b.txt").write_text(letters(3000, seed=1) + letters(3000)[500:1000])
+    fit(f"{RANDOM} --max_steps=1 --out_dir=source", data="a.txt")
+    for flags in "--init_from=source --data=b.txt", "--init_from=demo-tales --max_docs=20":
+        with pytest.raises(ValueError, match="no row of text that was not trained on"):
+            train.main([*flags.split(), "--max_steps=1", "--out_dir=run"])
+
+
+@pytest.mark.parametrize("demo", ["demo-tales", "demo-duo"])
+def test_an_older_checkpoints_text_is_known_again_in_another_corpus(demo):
+    write("some.jsonl", [{"text": story} for story in STORIES[50:53]])
+    with pytest.raises(ValueError, match="no row of text that was not trained on"):
+        probed(f"corruption --ckpt={demo} --data=some.jsonl --eval_size=20")
+
+
+def test_new_validation_text_does_not_change_a_resumed_runs_training_set():
+    Path("val.txt").write_text(STORIES[20])
+    fit("--max_steps=6 --lr_decay=0 --out_dir=whole")
+    fit("--max_steps=3 --lr_decay=0 --out_dir=halves")
+    train.main(["--resume", "--out_dir=halves", "--max_steps=6", "--val_data=val.txt"])
+    assert_close(saved("whole")["model"], saved("halves")["model"], rtol=0, atol=0)
+
+
+def test_a_run_whose_data_has_changed_goes_on_from_the_cache_or_is_refused(capsys):
+    fit("--max_steps=1 --out_dir=run")
+    write("stories.jsonl", [{"text": story} for story in STORIES[9:11]])
+    train.main(["--resume", "--out_dir=run", "--max_steps=2"])
+    assert "goes on with its tokens from the cache" in capsys.readouterr().err
+    shutil.rmtree("out/cache")
+    with pytest.raises(ValueError, match="is not the run's: restore it"):
+        train.main(["--resume", "--out_dir=run", "--max_steps=3"])
+
+
+def test_too_little_text_gives_both_lengths():
+    Path("a.txt").write_text("a b")
+    with pytest.raises(ValueError, match="has 3 tokens to train on, and a row takes 14"):
+        fit("", data="a.txt")
+
+
+def held_out_of(flags, data):
+    fit(f"{flags} --max_steps=1 --eval_size=50 --out_dir=run", data=data)
+    return prepare.run_rows(nanodlm.load("run"))[2]
+
+
+def test_bytes_are_the_sources_even_where_a_row_cuts_a_character():
+    Path("a.txt").write_text(letters(4000, [chr(0x4E00 + i) for i in range(3000)]))
+    held_out = held_out_of(f"--tokenizer={json_tokenizer('llama')}", "a.txt")
+    assert held_out.sizes.mean() == pytest.approx(14, rel=0.01)  # each token is one byte
+
+
+def test_bytes_are_the_sources_with_a_tokenizer_that_has_no_decoder():
+    molecules = [letters(20, "CcNO1=", seed) for seed in range(300)]
+    Path("a.txt").write_text("\n".join(molecules))
+    flags = f"--tokenizer={json_tokenizer('bare', molecules, 30)} --lines --pack=False --length=24"
+    assert set(held_out_of(flags, "a.txt").sizes) == {20}
+    assert " " not in nanodlm.load("run").sample(steps=4)[0].text
+
+
+@pytest.mark.parametrize("length", [12, 48])
+def test_perplexity_counts_a_records_tokens_and_not_its_padding(length):
+    Path("a.txt").write_text("\n".join(letters(10, seed=seed) for seed in range(300)))
+    held_out = held_out_of(f"--tokenizer=chars --lines --pack=False --length={length}", "a.txt")
+    figures = rows.likelihood(torch.full((len(held_out.x),), 10 * math.log(4)), held_out)
+    assert (figures["nelbo_ppl"], figures["bits_per_byte"]) == pytest.approx((4 ** (10 / 11), 2))
