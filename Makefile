@@ -12,7 +12,7 @@ demo: .venv/core
 test: .venv/dev
 	$(BIN)/python -m pytest -n 2
 
-# Adds what is slow or downloads a model, such as every command in the docs.
+# Adds what is slow or downloads a model.
 test-all: .venv/dev
 	$(BIN)/python -m pytest -n 2 -m ""
 

@@ -14,16 +14,19 @@ python - <<'PY'
 from pathlib import Path
 import metrics, nanodlm
 from PIL import Image, ImageSequence
-from nanodlm import show
-from nanodlm.sampler import Sampler
-from nanodlm.scoring import Watcher
 from sample import samples
+from support import show
+
+def frames_of(model, **flags):
+    s = model.Sampler(num_samples=1, **flags)
+    film = show.Film(model.name, model.tokenizer.pieces, model.total_steps(s))
+    list(samples(model, s, watch=film))
+    return film.frames
 
 # The greedy steps that the lesson's two `--show` commands end with.
 for name in "demo-tales", "demo-tales-ctr":
-    model, s = nanodlm.load(name), Sampler(num_samples=1, steps=84, greedy_steps=20)
-    list(samples(model, s, watch=(watcher := Watcher(model, s, live=False))))
-    show.save_gif(Path(f"out/figures/{name}.gif"), watcher.frames[-20:], 60)
+    frames = frames_of(nanodlm.load(name), steps=84, greedy_steps=20)
+    show.save_gif(Path(f"out/figures/{name}.gif"), frames[-20:], 60)
 
 # The pair that `sample.py --ace_lambda=2` ends with: of four seeds, the one that repeats most.
 model = nanodlm.load("demo-fables")
@@ -37,14 +40,13 @@ for name, title, sample in zip(["looping", "escaping"], ["Without ACE", "With AC
 columns = []
 for name, title in ("uniform-ctr", "Uniform"), ("masked", "Masked"), ("ar", "Autoregressive"):
     model = nanodlm.load(f"out/families/{name}")
-    s = Sampler(num_samples=1, steps=63, greedy_steps=16 * (title == "Uniform"))
-    list(samples(model, s, watch=(watcher := Watcher(model, s, live=False))))
-    frames = [(f"{title}, step {i}", spans) for i, (_, spans) in enumerate(watcher.frames)]
+    flags = {"Uniform": {"steps": 63, "greedy_steps": 16}, "Masked": {"steps": 63}}.get(title, {})
+    frames = [(f"{title}, step {i}", spans) for i, (_, spans) in enumerate(frames_of(model, **flags), 1)]
     show.save_gif(path := Path(f"out/figures/{name}.gif"), frames, 32)
     columns.append([frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(path))])
 width, height, wide = columns[0][0].width, max(frames[0].height for frames in columns), []
 for frames in zip(*columns):
-    image = Image.new("RGB", (3 * width, height), show.PAPER)
+    image = Image.new("RGB", (3 * width, height), "white")
     for index, frame in enumerate(frames):
         image.paste(frame, (index * width, 0))
     wide.append(image.quantize(16))

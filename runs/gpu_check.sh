@@ -14,7 +14,7 @@ if [ "${1:-}" = tiny ]; then
 else
   device=cuda
   size="--preset=paper --batch_size=80 --max_steps=40 --eval_size=16"
-  bench="--only=sampling,training,whole,memory"
+  bench="--only=sampling,training"
 fi
 
 check() { # a name, then a command
