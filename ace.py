@@ -24,7 +24,7 @@ def pool(estimates: Iterable[Tensor]) -> Tensor:
 
 
 def thirds(repetition: Tensor, share: float = 1 / 3) -> tuple[Tensor, Tensor]:
-    """Indices of the trapped and the free samples. Cutting by rank keeps them apart in a tie."""
+    """Indices of the samples that repeat most (trapped) and least (free). Ranks settle a tie."""
     order = repetition.argsort(stable=True)
     count = int(len(repetition) * share + 1e-9)
     if count == 0:
@@ -47,5 +47,5 @@ def steer(d: Tensor, ace_lambda: float) -> Callable[[Tensor], Tensor]:
 
 
 def penalty(x_hat: Tensor, d: Tensor) -> Tensor:
-    """Eq. 17, the fix built into training: only the side of d that repeats is charged. -> (B,)."""
+    """Eq. 17, an optional fine-tune in place of steering: it charges one side of d. -> (B,)."""
     return (x_hat.mean(1) @ d).relu().square()

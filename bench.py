@@ -142,7 +142,7 @@ def flow(b: Bench) -> Iterator[str]:
     """Both forms run eagerly, on fixed latents, so the ratio is the method's alone."""
     (model, *_), batch = b.run("flow", compile=False)
     ((_, noisy),) = model.micro_batches(batch, 0, 1)
-    cases = (lambda: model(noisy)["loss"]), partial(every_row, model, noisy)
+    cases: Any = (lambda: model(noisy)["loss"]), partial(every_row, model, noisy)
     yield compared("training the flow", b.race(*map(b.backward, cases)))
 
 

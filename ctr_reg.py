@@ -1,16 +1,16 @@
 """CTR-Reg: one extra loss term that teaches uniform-state diffusion to keep correct tokens.
 
-The NELBO is minimised by predicting each token from the *other* positions alone, because Eq. 4
-adds the evidence of the displayed token afterwards ("Uniform Diffusion Models Revisited", by
-Gourevitch et al.). A greedy step skips Eq. 4, so it overwrites right tokens as readily as wrong
-ones. The cure is cross-entropy where noise left a token alone. Training minimises (Eq. 9)
+The usual loss is minimised by predicting each token from the *other* positions alone, because a
+sampling step (`usdm.posterior`) adds the evidence of the token on display afterwards ("Uniform
+Diffusion Models Revisited", Gourevitch et al.). An argmax step skips that, and so overwrites right
+tokens. The cure is cross-entropy where noise left a token alone. Training minimises (Eq. 9)
 
     loss + ctr_lambda * penalty
 
-The penalty is Eq. 8. The NELBO's pull on a clean position falls as 1 / K and the penalty's does
-not, so the effect depends on ctr_lambda * K. SEDD gives scores in place of logits and takes Eq. 11,
-whose optimum does not depend on K. Equation numbers are those of "Know When to Hold 'em:
-Correct-Token Retention in Uniform-State Diffusion Language Models".
+The penalty is Eq. 8. Its effect depends on ctr_lambda times K, the size of the vocabulary, so a
+small preset multiplies it by --ctr_scale. SEDD gives scores, which are ratios of probabilities, and
+takes Eq. 11, whose optimum does not depend on K. Equation numbers are those of "Know When to Hold
+'em: Correct-Token Retention in Uniform-State Diffusion Language Models".
 
 Time runs from t = 0 (clean) to t = 1 (noise).
 Shapes: logits (..., K), clean tokens x (...), noisy tokens z (...) -> one value per token (...).
@@ -34,7 +34,7 @@ def gate(t: Tensor) -> Tensor:
 
 
 def score_penalty(log_score: Tensor, x: Tensor, z: Tensor, alpha: Tensor) -> Tensor:
-    """Eq. 11, for SEDD: where z = x, push every other token's score below its true value rho."""
+    """Eq. 11, for SEDD: where z = x, push every other token's score below `usdm.odds`, rho."""
     log_score = log_score.to(torch.promote_types(log_score.dtype, torch.float32))
     alpha = torch.as_tensor(alpha, dtype=log_score.dtype, device=log_score.device)
     K = log_score.shape[-1]

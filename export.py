@@ -63,6 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         paths = settings[name].split(",")
         settings[name] = ",".join(f"./{Path(p).name}" if isabs(p) else p for p in paths)
     stored = replace(model.stored, config=settings, model=weights, ema=weights, optimisers=[])
+    stored.defaults = asdict(type(model.config)())  # an older file's would hold its paths
     if out.suffix in (".pt", ".pth", ".ckpt", ".bin"):
         checkpoint.save(out, vars(stored))
     else:

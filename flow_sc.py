@@ -1,10 +1,10 @@
 """A self-conditioned flow (ELF): carry Gaussian noise along straight lines to a text's latents.
 
-At each step the network F(z, p, t, w) estimates the clean latents x from the noisy ones z and from
-p, its own previous estimate. That loop is what makes the text fluent, and also what lets it drift
-into repetition, so the sampler exposes it as one hook: p = feedback(x_hat). The guidance scale w is
-an input too: the network learns to exaggerate, by w, what p adds. A last pass in decoder mode turns
-latents into tokens.
+At each step the network F(z, p, t, w) estimates the clean latents x, a vector for each token, from
+the noisy ones z and from p, its own previous estimate. That loop is what makes the text fluent, and
+also what lets it drift into repetition, so the sampler exposes it as one hook: p = feedback(x_hat).
+The guidance scale w is an input too: the network learns to exaggerate, by w, what p adds. A last
+pass in decoder mode turns latents into tokens.
 
 Time runs from t = 0 (noise) to t = 1 (clean): the reverse of usdm.py.
 Shapes: latents x, z and p are (B, L, C); t and w are (B,).
@@ -154,8 +154,8 @@ def sample(
 ) -> Iterator[State]:
     """Integrate from pure noise z along `times` (B, steps + 1), and yield each step's state.
 
-    `noise()` draws afresh from the law of the starting z. gamma = 0 is the ODE. Above 0 it is the
-    SDE, which first steps back towards noise.
+    `noise()` draws afresh from the law of the starting z. At gamma = 0 the path is fixed (the
+    ODE). Above 0, each step first goes back towards noise (the SDE).
     """
     p = torch.zeros_like(z)
     steps = times.shape[1] - 1

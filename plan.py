@@ -24,9 +24,10 @@ UNNAMED = Config.marked("free") - {"max_steps", "data", "val_data", "lr_decay"} 
 
 def from_file(name: str) -> Flags:
     """A run's config.json, as the flags that repeat it."""
-    with suppress(ValueError, AttributeError):
+    with suppress(ValueError, LookupError, TypeError):
         had = json.loads(Path(name).read_bytes())
-        return {key: had[key] for key in had.keys() - {"version", "commit", "out_dir", "resume"}}
+        keys = asdict(families.of(had | {"loss": had["loss"]}).Settings()).keys() & had.keys()
+        return {key: had[key] for key in keys - {"out_dir", "resume"}}
     raise ValueError(f"{name} does not hold a run's settings: give a run's config.json")
 
 

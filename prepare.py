@@ -22,7 +22,8 @@ def corpus(c: Config, name: str, without: Iterable[Path] = ()) -> Corpus:
 
 def own_vocabulary(c: Config) -> Any:
     """What --tokenizer names, if that is chars or a tokenizer.json."""
-    documents = islice(corpus(c, c.data).documents(), c.max_docs or None)
+    limit = c.max_docs * (2 if c.source_column else 1)  # a pair is two documents
+    documents = islice(corpus(c, c.data).documents(), limit or None)
     if c.tokenizer != "chars":
         from support import tokenizer_json
 
@@ -45,11 +46,12 @@ def training_tokens(model: Family) -> data.Tokens:
         tokens = data.tokenise(corpus(c, c.data, left_out), full, c.max_docs)
         stored.vocabulary = full.fitted(tokens.stream[: tokens.split], c.vocab_size)
     for without in left_out, []:  # --val_data may be new to a resumed run
-        tokens = data.tokenise(corpus(c, c.data, without), model.tokenizer, c.max_docs)
-        if stored.tokens in ("", tokens.digest):
-            return tokens
+        with suppress(*[ValueError] * bool(stored.tokens)):
+            tokens = data.tokenise(corpus(c, c.data, without), model.tokenizer, c.max_docs)
+            if stored.tokens in ("", tokens.digest):
+                return tokens
     if c.data == stored.config["data"] and (cached := data.by_digest(stored.tokens)):
-        say(f"note: {c.data} has changed, so the run goes on with its tokens from the cache")
+        say(f"note: {c.data} reads otherwise now; the run goes on with its tokens from the cache")
         return cached
     raise ValueError(f"the data in {c.data} is not the run's: restore it, or use --init_from")
 

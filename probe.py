@@ -24,14 +24,11 @@ for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ li
     importlib.import_module(f"{probes.__name__}.{module.name}")
 
 
-def question(name: str) -> str:
-    return (PROBES[name].run.__doc__ or "").partition("\n")[0]
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    questions = {key: str(p.run.__doc__).partition("\n")[0] for key, p in PROBES.items()}
     if name in ("--help", "-h"):
-        entries = (f"{key:12}{question(key)}\n{'':12}[{PROBES[key].source}]" for key in PROBES)
+        entries = (f"{key:12}{questions[key]}\n{'':12}[{p.source}]" for key, p in PROBES.items())
         return print(cli.hinted(__doc__), *entries, sep="\n")
     if name not in PROBES:
         raise ValueError(f"no probe {name!r}: the first argument is one of {', '.join(PROBES)}")
@@ -58,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         log.write(path.with_suffix(".jsonl"), rows)
         checkpoint.write_text(path.with_suffix(".settings.json"), json.dumps(settings, indent=1))
     try:
-        figures.save(path.with_suffix(".png"), question(name), rows, panels)
+        figures.save(path.with_suffix(".png"), questions[name], rows, panels)
     except ModuleNotFoundError as error:
         cli.say(f"no figure: {cli.explanation(error)}")
     cli.say(f"wrote {path}.*")

@@ -31,7 +31,7 @@ import families
 import flow_sc
 import metrics
 import prepare
-from families import Family, Sample
+from families import Family, Sample, elf
 from support import CACHE, checkpoint, cli, log, runtime, show
 from support.cli import Flags, say
 from support.scorer import Scorer
@@ -48,7 +48,7 @@ class Sampler(SimpleNamespace):
 class Output(config.Hardware):
     ckpt: str = ""  # a run folder, file, demo or hub id; else the newest run, else a demo
     out: str = ""  # a new .jsonl file for each sample's text and tokens
-    scorer: str = "none"  # a model for Gen-PPL, such as openai-community/gpt2
+    scorer: str = "none"  # a model to judge their perplexity, such as openai-community/gpt2
     show: bool = False  # mark repeats and, on a terminal, draw a text as it denoises
     gif: str = ""  # a new .gif file that shows the first text denoising
     compare: bool = True  # with --ace_lambda, end with the same seeds unsteered, and real text
@@ -109,7 +109,7 @@ def dose(model: Family, s: Any) -> float:
 
 
 def evidence(plain: list[Sample]) -> tuple[Tensor, Tensor]:
-    """Pooled feedback, and seq-rep-4. Where that ties, repeated pairs of tokens break the tie."""
+    """Pooled feedback, and the share of 4-grams that repeat. Repeated pairs break a tie."""
     if not (pooled := [sample.pooled for sample in plain if sample.pooled is not None]):
         raise ValueError("nothing is fed back in a single step: raise --steps")
     ranks = [metrics.seq_rep(s.text) + 1e-9 * metrics.repeated_share(s.tokens, 2) for s in plain]
@@ -219,7 +219,7 @@ def default_checkpoint(given: Flags, device: str) -> str:
                 say(f"no --ckpt: using the newest local run, {folder}")
                 return folder
     name = "demo-tales-ctr"
-    if given.keys() - asdict(families.of({"loss": "duo"}).Sampler()).keys():
+    if given.keys() & (asdict(elf.FlowSampler()).keys() - asdict(config.Sampler()).keys()):
         name = "demo-fables"
         if runtime.pick_device(device).type == "cuda":
             say("ELF-B takes 0.4 GB, and 400 samples to find d; --ckpt=demo-fables takes neither")

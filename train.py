@@ -104,9 +104,9 @@ def train(c: Config, asked: Config, start: Checkpoint, device: torch.device) -> 
     if c.attractor_weight and start.attractor is None:
         import sample
 
-        s = run.average.Sampler(direction=vars(c)["direction"])
+        s = sample.Sampler(direction=vars(c)["direction"], direction_samples=400, batch_size=16)
         start.attractor = sample.direction(run.average, s)
-        start.direction = None  # the weights are about to change
+    start.direction = None  # it belongs to weights that are about to change
     say(f"{len(rows.stream):,} tokens; step {start.step:,} of {c.max_steps:,}; in {c.out_dir}")
     if WORLD > 1:
         run = run._replace(wrapped=torch.nn.parallel.DistributedDataParallel(run.model))
@@ -220,8 +220,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             c, seconds = rehearsed(asked, start, device)
             length = timedelta(seconds=round(seconds * (c.max_steps - start.step)))
             say(f"{c.batch_size * c.length / seconds:,.0f} tokens/s: the steps need about {length}")
-            chosen = "preset" in given or c.resume or c.init_from or c.preset == "tiny"
-            if chosen or length.total_seconds() < WEEK:
+            chosen = given.keys() & {"preset", "config"} or c.resume or c.init_from
+            if chosen or c.preset == "tiny" or length.total_seconds() < WEEK:
                 with plan.claimed_folder(c):
                     return train(c, asked, start, device)
         say("that is over a week, so the tiny preset is taken: give --preset=paper to insist")

@@ -5,8 +5,8 @@ marks the damage, so the network may revise any position at any step. Equation n
 "Know When to Hold 'em: Correct-Token Retention in Uniform-State Diffusion Language Models".
 
 Time runs from t = 0 (clean) to t = 1 (noise): the reverse of flow_sc.py.
-Shapes: clean tokens x and noisy tokens z are (...), logits are (..., K), and alpha and its time
-derivative dalpha broadcast to x. Losses are in nats, one value per token.
+Shapes: clean tokens x and noisy tokens z are (...), logits over the K tokens are (..., K), and
+alpha and its time derivative dalpha broadcast to x. Losses are in nats, one value per token.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -81,9 +81,9 @@ def at_least_float32(logits: Tensor, *scalars: Tensor | float) -> list[Tensor]:
 
 
 def nelbo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
-    """The continuous-time NELBO, Eq. 6, which is UDLM's loss.
+    """The NELBO, Eq. 6: a bound on -log p(x), in continuous time.
 
-    h is the paper's barred x_theta and b its barred x. Its index i is the displayed token z.
+    h is the network's guess and b the truth, each `noised`. The paper's i is the displayed token z.
     """
     logits, alpha, dalpha = at_least_float32(logits, alpha, dalpha)
     K = logits.shape[-1]

@@ -127,7 +127,7 @@ class Noisy(NamedTuple):
     keep: Tensor
     scored: float  # tokens a row, over the whole batch
     flowing: float  # the share of its rows that are not the decoder's
-    dropped: Tensor | None = None  # for pairs: the rows whose source is hidden
+    dropped: Any = None  # for pairs: the rows whose source is hidden
 
 
 class Flow(Family):

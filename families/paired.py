@@ -34,6 +34,8 @@ class PairsConfig(FlowConfig):
         super().validate()
         if self.pack or not self.source_column or not 0 < self.source_length < self.length:
             raise ValueError("give a --source_column, a --source_length below --length, no --pack")
+        if self.attractor_weight and not self.direction:
+            raise ValueError("a conditional flow has no plain samples to find d: give --direction")
 
 
 @dataclass
@@ -112,7 +114,6 @@ class Paired(Flow):
         return batch._replace(mask=mask, dropped=u < conditional.DROP)
 
     def inputs(self, batch: Noisy) -> tuple[Any, Tensor, Tensor]:
-        assert batch.dropped is not None
         source = batch.mask == SOURCE
         sees = conditional.visibility(source, batch.mask != PADDING, batch.dropped)
         _, x, _ = super().inputs(batch._replace(mask=sees))

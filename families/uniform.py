@@ -74,11 +74,9 @@ class UniformConfig(DiTConfig):
     def notes(self) -> list[str]:
         factors = f"ctr_lambda {self.ctr_lambda} x ctr_scale {self.ctr_scale:.4g}"
         factors += ", fading with noise (--ctr_gate=False is the paper's Eq. 8)" * self.ctr_gate
-        notes = {
-            f"CTR-Reg weight {self.ctr_lambda * self.ctr_scale:.3g} = {factors}": self.ctr_lambda,
-            "the curriculum has its own schedule": self.curriculum and self.loss in SCHEDULES,
-        }
-        return [note for note in notes if notes[note]]
+        weight = [f"CTR-Reg weight {self.ctr_lambda * self.ctr_scale:.3g} = {factors}"]
+        own = ["the curriculum has its own schedule"] * (self.curriculum and self.loss in SCHEDULES)
+        return weight * bool(self.ctr_lambda) + own
 
 
 @dataclass
@@ -195,9 +193,9 @@ class Uniform(Family):
     def guess(self, z: Tensor, rate: float, bonus: float) -> Tensor:
         """One greedy step, where that share of z is corrupted."""
         best = []
+        K = self.config.vocab_size
         for rows in z.to(self.device).split(self.config.micro_batch):
             features = self.infer(rows, self.moved(torch.full((len(rows),), -math.log(1 - rate))))
-            K = self.config.vocab_size
             best.append(usdm.predict(self.head, features, rows, K, self.SCORES, bonus))
         return torch.cat(best).cpu()
 

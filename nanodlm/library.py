@@ -78,7 +78,9 @@ class Library(Family):
         for text, context in zip(texts, contexts):
             nats = torch.zeros(draws)
             for index, (row, at) in enumerate(self.scored_rows(text, context)):
-                nats += self.row_nll(torch.tensor([row] * draws), 1, (seed, context, index), at)
+                nats += self.row_nll(
+                    torch.tensor([row] * draws), 1, (seed, context or text, index), at
+                )
             results.append(Nats(nats.mean()))
             results[-1].error = float(nats.std()) / draws**0.5 if draws > 1 else single
         return results

@@ -74,9 +74,8 @@ def placebos(pooled: Tensor, repetition: Tensor, generator: Generator) -> dict[s
     }
 
 
-def jacobian(g: Callable[[Tensor], Tensor], scale: float) -> Callable[[Tensor], Tensor]:
+def jacobian(g: Callable[[Tensor], Tensor], epsilon: float) -> Callable[[Tensor], Tensor]:
     """v -> Jv by central differences. g(shift) is the next pooled feedback, at fixed noise."""
-    epsilon = 0.01 * scale
     return lambda v: (g(epsilon * v) - g(-epsilon * v)) / (2 * epsilon)
 
 

@@ -89,7 +89,7 @@ def loop_jacobian(lab: Lab, model: Model, states: list[State]) -> Callable[[Tens
         means = [model.respond(lab.s, s, s.p + shift.to(model.device)).mean(1) for s in states]
         return torch.cat(means).mean(0).cpu()
 
-    return estimators.jacobian(g, float(torch.cat([s.p.mean(1) for s in states]).std()))
+    return estimators.jacobian(g, 0.01 * float(torch.cat([s.p.mean(1) for s in states]).std()))
 
 
 def leading_mode(lab: Lab, model: Model) -> Tensor:

@@ -22,7 +22,7 @@ FORMAT = 4
 DEMOS = sorted(path.stem for path in ASSETS.glob("demo-*.pt"))
 # What a file from before format 4 means by a setting that it lacks.
 OFF = """local_init open_init unigram_init table_init fit_vocab lines tensorboard flush_denormals
-    cpu_bf16 closed_form pack"""
+    cpu_bf16 pack"""
 IMPLIED: dict[str, Any] = dict.fromkeys(OFF.split(), False) | {"val_data": "", "tokenizer": "gpt2"}
 IMPLIED |= {"source_column": "", "source_length": 0, "pool_padding": True, "ema_warmup": True}
 IMPLIED |= {"time_bell": 0.0, "lr_decay": 0.0, "weight_decay": 0.0, "beta2": 0.999}

@@ -13,14 +13,10 @@ from collections import defaultdict
 LENGTH = 94  # words and marks. Each is one T5 token, so with "..." and the end a story fills 96.
 HABIT = 1.0, 2.4  # the parameters of its Beta distribution
 
-LOOKS = (
-    "old young little tall proud clever brave gentle wise silly poor rich quiet noisy shy bold "
-    "white golden wild humble"
-)
-CREATURES = (
-    "dog cat horse bear queen rabbit mouse duck goat sheep snake spider whale dragon giant farmer "
-    "witch knight monkey turtle prince shepherd goose wizard"
-)
+LOOKS = """old young little tall proud clever brave gentle wise silly poor rich
+    quiet noisy shy bold white golden wild humble"""
+CREATURES = """dog cat horse bear queen rabbit mouse duck goat sheep snake spider
+    whale dragon giant farmer witch knight monkey turtle prince shepherd goose wizard"""
 WORDS = {
     "met": "met followed helped fed warned watched visited called carried trusted forgot joined",
     "sang": "laughed sang left fled disappeared stopped fell played agreed spoke won worked",
@@ -70,9 +66,6 @@ def stories(count: int = 4000, seed: int = 0) -> list[str]:
 def grammatical(text: str) -> list[bool]:
     """For each finished sentence, whether the language holds it. The check is exact."""
     forms = "|".join(CHOICES["form"]).replace(".", r"\.")
-    language = re.compile(SLOT.sub(lambda slot: f"(?:{'|'.join(CHOICES[slot[1]])})", forms))
+    form = re.compile(SLOT.sub(lambda slot: f"(?:{'|'.join(CHOICES[slot[1]])})", forms))
     sentences = re.findall(r"\s*([^.]*\.)", text.strip().removesuffix("..."))
-    return [
-        not sentence.startswith("the") and bool(language.fullmatch(re.sub("^The", "the", sentence)))
-        for sentence in sentences
-    ]
+    return [s[:3] != "the" and bool(form.fullmatch(re.sub("^The", "the", s))) for s in sentences]

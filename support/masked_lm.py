@@ -17,12 +17,10 @@ from support.checkpoint import Checkpoint
 from support.tokenizer import Fitted, Tokenizer, Vocabulary
 
 SHARED = {"muon_lr": 0.0, "beta2": 0.98, "lr_decay": 0.8, "weight_decay": 0.0, "embedding_lr": 1.0}
-RECIPES: dict[str, dict[str, Any]] = {
-    "tiny": SHARED | {"lr": 1.5e-4, "batch_size": 8, "max_steps": 300, "warmup_steps": 10},
-    "paper": SHARED | {"lr": 1e-4, "batch_size": 128, "max_steps": 5000, "warmup_steps": 100},
-}
-RECIPES["tiny"] |= {"eval_size": 24, "ema_decay": 0.9, "save_every": 1000}
-RECIPES["paper"] |= {"length": 256, "max_docs": 200_000, "ema_decay": 0.999}
+TINY = {"lr": 1.5e-4, "batch_size": 8, "max_steps": 300, "warmup_steps": 10, "ema_decay": 0.9}
+PAPER = {"lr": 1e-4, "batch_size": 128, "max_steps": 5000, "warmup_steps": 100, "ema_decay": 0.999}
+RECIPES = {"tiny": SHARED | TINY | {"eval_size": 24, "save_every": 1000}}
+RECIPES["paper"] = SHARED | PAPER | {"length": 256, "max_docs": 200_000}
 
 
 def inherited(start: Checkpoint, asked: dict[str, Any]) -> dict[str, Any]:
@@ -64,12 +62,6 @@ class Subset(Fitted):
         return sum(spelled, []), sum(own, [])
 
 
-class Features(nn.Identity):
-    """In place of the model's own last layer, so that its `logits` are what that layer reads."""
-
-    bias = None
-
-
 class Network(nn.Module):
     def __init__(self, backbone: dict[str, Any], K: int, length: int) -> None:
         super().__init__()
@@ -83,7 +75,9 @@ class Network(nn.Module):
         self.time = nn.Parameter(torch.zeros(2, width))
         self.head = nn.Linear(self.blocks.get_output_embeddings().in_features, K)
         self.blocks.set_input_embeddings(nn.Identity())
-        self.blocks.set_output_embeddings(Features())
+        features = nn.Identity()  # as its last layer, so that its `logits` are what that one read
+        features.register_parameter("bias", None)
+        self.blocks.set_output_embeddings(features)
         for parameter in self.blocks.parameters():  # a copy of the last layer's bias may be left
             parameter.requires_grad_(len(parameter) != config.vocab_size)
 

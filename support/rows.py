@@ -113,7 +113,7 @@ class Rows:
             around = np.arange(max(0, start - 2 * PASSAGE), stop)
             hashes, repeats = np.unique(passages(self.stream, around, self.eos), return_counts=True)
             in_training = trained[np.searchsorted(trained, hashes)] == hashes
-            return not in_training.any() or repeats.max() > 2  # a loop is alike wherever it is cut
+            return not (in_training & (repeats <= 2)).any()  # a loop is alike wherever it is cut
 
         chosen = self.spread(count)
         if not (new := list(filter(is_new, chosen))):
@@ -151,8 +151,9 @@ def extent(train: np.ndarray, eos: int) -> dict[str, Any]:
     if len(train) > PASSAGE * MOST_PASSAGES:
         return about
     starts = Rows(train, PASSAGE, eos, framed=False, pack=False).starts
-    hashes = [passages(train, part, eos) for part in np.array_split(starts, 16)]
-    return about | {"passages": torch.from_numpy(np.unique(np.concatenate(hashes)))}
+    parts = [passages(train, part, eos) for part in np.array_split(starts, 16)]
+    hashes, counts = np.unique(np.concatenate(parts), return_counts=True)
+    return about | {"passages": torch.from_numpy(hashes[counts <= 8])}  # the rest are templates
 
 
 def after_training(stream: np.ndarray, trained_on: list[Extent]) -> tuple[int, bool]:

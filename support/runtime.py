@@ -45,7 +45,7 @@ def claim_card(index: int) -> None:
         raise ValueError(f"torch {torch.__version__} cannot use {card}: {remedy}") from None
     # Past its memory, a card on Windows or WSL spills into RAM and crawls. A limit makes it fail.
     free, total = torch.cuda.mem_get_info()
-    torch.cuda.set_per_process_memory_fraction(free / total)
+    torch.cuda.set_per_process_memory_fraction((free + torch.cuda.memory_reserved()) / total)
 
 
 def pick_precision(name: str, device: torch.device, on_cpu: bool = False) -> str:

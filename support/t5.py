@@ -24,13 +24,12 @@ Encoder = Callable[[Tensor, Tensor], Tensor]  # tokens (B, L), and what each see
 NAME = "google-t5/t5-small"
 VOCAB = 32_100
 UNKNOWN = 2
-SLACK = 0.01  # the share of a text that may be lost: T5 lacks even braces
 STD = 0.2  # of its latents
 CACHE_LIMIT = 2**29  # the most numbers to keep: 1 GB in float16
 
 
 class T5(Described):
-    slack = SLACK
+    slack = 0.01  # it lacks even braces
 
     def __init__(self) -> None:
         folder = hub.download(NAME, "tokenizer.json")
@@ -57,6 +56,8 @@ class FittedT5(Fitted):
     """Some of T5's tokens. It needs no T5: each word is spelled in the fewest."""
 
     lead = " "
+    slack = T5.slack
+    spare = 0.0
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         singles = [piece for piece in map(bytes.decode, self.ids) if len(piece) == 1]
@@ -68,7 +69,7 @@ class FittedT5(Fitted):
         unknown = [self.originals.index(UNKNOWN)]
         spelled = {word: self.spell(word.encode()) or unknown for word in set().union(*words)}
         rows = [[i for word in row for i in spelled[word]] for row in words]
-        require_spelled(self, texts, rows, SLACK)
+        require_spelled(self, texts, rows)
         return rows
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from pathlib import Path
+from typing import Any
 
 from support import hub
 from support.cli import say
@@ -23,23 +24,24 @@ def bare(text: str) -> str:
     return "".join(c for c in letters if unicodedata.category(c)[0] not in "ZC").casefold()
 
 
-def require_spelled(tokenizer: Tokenizer, texts: list[str], rows: list, slack: float = 0) -> None:
-    """Refuses to lose more than that share of the characters."""
+def require_spelled(tokenizer: Any, texts: list[str], rows: list[list[int]]) -> None:
+    """Refuses to lose more than its `slack`, a share of all the characters that it has seen."""
     pairs = zip(texts, map(tokenizer.decode, rows))
     changed = [(bare(text), bare(back)) for text, back in pairs if text.strip() != back.strip()]
     wrong = [(text, back) for text, back in changed if text != back]
     lost = sum(max(1, len(text) - len(back)) for text, back in wrong)
-    if lost > slack * sum(map(len, texts)):
+    if (spare := tokenizer.spare + tokenizer.slack * sum(map(len, texts)) - lost) < 0:
         start = max(0, len(os.path.commonprefix(wrong[0])) - 8)
         text, back = (side[start : start + 24] for side in wrong[0])
         remedy = "use one that can, as gpt2 does (for a flow, with --encoder=table)"
         raise ValueError(f"the tokenizer cannot spell {text!r}, which becomes {back!r}: {remedy}")
+    tokenizer.spare = spare
     if changed:
         say("note: this tokenizer does not keep all case, accents or spacing", once=True)
 
 
 class Described(Tokenizer):
-    slack = 0.0
+    slack = spare = 0.0
 
     def __init__(self, description: str) -> None:
         import tokenizers
@@ -68,7 +70,7 @@ class Described(Tokenizer):
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         rows = [row.ids for row in self.library.encode_batch(texts, add_special_tokens=False)]
-        require_spelled(self, texts, rows, self.slack)
+        require_spelled(self, texts, rows)
         return rows
 
     def alphabet(self) -> list[int]:

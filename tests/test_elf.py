@@ -7,6 +7,7 @@ from conftest import fit, tiny
 import ace
 import nanodlm
 import sample
+import train
 from support import checkpoint
 from support.rows import Batch
 
@@ -44,3 +45,9 @@ def test_the_first_and_last_layers_stay_in_float32():
 def test_a_prompt_is_refused_where_latents_mix_tokens(runs):
     with pytest.raises(ValueError, match="--prompt does not apply"):
         sample.main([f"--ckpt={runs['flow']}", "--prompt=The"])
+
+
+def test_a_fine_tune_does_not_keep_its_sources_direction():
+    flags = "--init_from=demo-flow --length=16 --max_steps=1 --eval_size=0 --out_dir=run"
+    train.main(flags.split())
+    assert nanodlm.load("demo-flow").stored.direction and not nanodlm.load("run").stored.direction

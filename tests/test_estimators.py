@@ -32,7 +32,7 @@ def test_placebos_average_to_no_direction(planted):
 def test_algorithm_2_recovers_known_modes_of_a_nonlinear_loop():
     basis = torch.linalg.qr(torch.randn(12, 12)).Q
     J, drive = basis * torch.tensor([0.6, 0.3] + [0.05] * 10) @ basis.T, torch.randn(12)
-    apply = estimators.jacobian(lambda shift: (J @ shift).tanh() + drive, scale=1)
+    apply = estimators.jacobian(lambda shift: (J @ shift).tanh() + drive, epsilon=0.01)
     modes, gains = estimators.modes(apply, 12, torch.Generator().manual_seed(0))
     assert gains == pytest.approx([0.6, 0.3], abs=1e-3)
     assert_close((modes @ basis[:, :2]).abs(), torch.eye(2), atol=1e-2, rtol=0)

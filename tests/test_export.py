@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import fit, rows_of, saved, write_stories
+import torch
+from conftest import FORMATS, fit, rows_of, saved, write_stories
 
 import export
 import nanodlm
@@ -67,3 +68,11 @@ def test_a_users_corpus_is_never_taken_for_ours_of_the_same_name():
     export.main(["--ckpt=run", "--out=shared.pt"])
     with pytest.raises(ValueError, match="no file or folder './andersen'"):
         train.main(["--init_from=shared.pt", "--max_steps=1"])
+
+
+def test_an_export_of_an_older_run_holds_no_path():
+    content = torch.load(FORMATS / "3/ar.pt")
+    content["config"] |= {"data": "/private/a.txt", "out_dir": "/private/run"}
+    torch.save(content, "old.pt")
+    export.main(["--ckpt=old.pt", "--out=hf"])
+    assert not any(b"private" in file.read_bytes() for file in Path("hf").iterdir())

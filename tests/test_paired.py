@@ -3,12 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL_FLOW, fit, golden, golden_model, probed, rows_of, tiny, write
+from conftest import SMALL_FLOW, fit, golden, golden_model, probed, rows_of, saved, tiny, write
 from torch import tensor
 from torch.testing import assert_close
 
 import nanodlm
 import sample
+import train
 from families import elf, paired
 
 
@@ -55,3 +56,13 @@ def test_a_flow_learns_from_pairs_and_fails_without_its_source():
         ("", ""),
         ("day", "night"),
     ]
+
+
+def test_pairs_take_characters_a_limit_and_the_anti_attractor_penalty():
+    write("a.jsonl", [{"from": letter, "text": letter.upper()} for letter in "abcdefghij"])
+    flags = "--source_column=from --tokenizer=chars --max_docs=8 --eval_size=0 --max_steps=1"
+    fit(f"{SMALL_FLOW} {flags} --out_dir=run", data="a.jsonl")
+    torch.save(torch.ones(8), "d.pt")
+    flags = "--attractor_weight=7 --direction=d.pt --eval_size=0 --max_steps=1 --out_dir=tuned"
+    train.main(["--init_from=run", *flags.split()])
+    assert saved("tuned")["config"]["vocab_size"] == 17 and "attractor" in saved("tuned")

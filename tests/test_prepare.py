@@ -107,3 +107,10 @@ def test_perplexity_counts_a_records_tokens_and_not_its_padding(length):
     held_out = held_out_of(f"--tokenizer=chars --lines --pack=False --length={length}", "a.txt")
     figures = rows.likelihood(torch.full((len(held_out.x),), 10 * math.log(4)), held_out)
     assert (figures["nelbo_ppl"], figures["bits_per_byte"]) == pytest.approx((4 ** (10 / 11), 2))
+
+
+def test_a_run_resumes_on_its_cached_tokens_where_its_text_would_now_be_refused():
+    fit(f"--tokenizer={json_tokenizer('bare')} --max_steps=1 --out_dir=run")
+    write("stories.jsonl", [{"text": "937Ж"}])
+    train.main(["--resume", "--out_dir=run", "--max_steps=2"])
+    assert saved("run")["step"] == 2

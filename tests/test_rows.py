@@ -43,3 +43,16 @@ def test_an_interval_has_the_textbook_width_and_one_row_has_none():
         ]
         is None
     )
+
+
+def test_a_rule_of_dashes_hides_no_leak_and_a_template_is_no_leak():
+    random = np.random.default_rng(0)
+    opening = [*random.integers(1, 50, 40), *[7] * 40]
+    records = np.array([[*opening, *random.integers(1, 50, 300), 0] for _ in range(24)])
+    known = [rows.extent(records[:20].flatten(), 0)]
+    trained, new = (
+        Rows(part.flatten(), 64, 0, False, True) for part in (records[:4], records[20:])
+    )
+    assert len(new.unseen(99, known, "new").x) == len(new)
+    with pytest.raises(ValueError, match="no row of text that was not trained on"):
+        trained.unseen(99, known, "trained")

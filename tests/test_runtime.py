@@ -26,7 +26,8 @@ def card(monkeypatch):
     limits = []
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "GTX 1080")
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (6, 8))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2, 8))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 4)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", limits.append)
     return limits
 

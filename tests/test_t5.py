@@ -49,3 +49,9 @@ def test_a_small_flow_encodes_once_and_then_needs_no_t5(monkeypatch):
     assert (
         nanodlm.load("run").sample(steps=2)[0].tokens and saved("run")["config"]["ace_scale"] == 1
     )
+
+
+def test_its_slack_is_over_the_whole_corpus():
+    own = nanodlm.load("demo-fables").tokenizer
+    own.encode(["The old dog fell. " * 100])
+    assert own.encode(["第二个故事"])
