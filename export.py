@@ -29,12 +29,12 @@ class Export(config.Hardware):
 
 
 def card(model: families.Family, settings: dict, name: str) -> str:
-    c = model.config
+    c = model.config = replace(model.config, eval_size=128)
     bound = "Its likelihood is not measured: it is a flow, or its data was not at hand."
     with suppress(ValueError, OSError):
         at_hand = data.by_digest(model.stored.tokens) or not prepare.corpus(c, c.data).hubs
         if "nll" in model.OFFERS and at_hand and (rows := prepare.run_rows(model)[2]):
-            bits = model.evaluate(rows, 0, draws=8)["bits_per_byte"]
+            bits = model.evaluate(rows, 0, draws=4)["bits_per_byte"]
             bound = f"Its bound is {bits:.3f} bits per byte, on {len(rows.x)} held-out rows."
     code = f"import nanodlm\n\nprint(nanodlm.load({name!r}).sample()[0].text)"
     blocks = indent(f"{code}\n\n{json.dumps(settings, indent=1)}", "    ")

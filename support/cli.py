@@ -137,9 +137,10 @@ def printable(text: str) -> str:
 
 def say(message: str, once: bool = False) -> None:
     """Progress goes to standard error, so that standard output holds only results."""
-    if RANK == 0 and message not in SAID:
-        tqdm.write(printable(message), file=sys.stderr)
+    new = message not in SAID
     SAID.update([message] * once)
+    if RANK == 0 and new:
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def command(script: str, *flags: str) -> str:

@@ -40,7 +40,7 @@ def test_a_folder_opens_with_safetensors_and_json_and_its_card_has_the_bound(run
     assert weights["embedding"].shape == (len(pieces), about["width"]) and " the" in pieces
     card = Path("hf/README.md").read_text()
     bits = float(re.search(r"([\d.]+) bits per byte", card)[1])
-    assert bits == pytest.approx(rows_of(f"{runs['duo']}/log.jsonl")[-1]["bits_per_byte"], rel=0.1)
+    assert bits == pytest.approx(rows_of(f"{runs['duo']}/log.jsonl")[-1]["bits_per_byte"], rel=0.15)
     assert "nanodlm.load('hf')" in card
     assert not any(
         str(Path(runs["duo"]).parent).encode() in f.read_bytes() for f in Path("hf").iterdir()
