@@ -210,8 +210,9 @@ class Family(nn.Module):
         return {}
 
     def example(self, held_out: HeldOut) -> Any:
-        """The sampler of the log's text."""
-        return self.Sampler(**self.usual({}))
+        """The sampler of the log's text. At the paper's size, a CPU takes seconds a step."""
+        slow = self.config.preset == "paper" and self.device.type == "cpu"
+        return self.Sampler(steps=4) if slow else self.Sampler(**self.usual({}))
 
     def total_steps(self, s: Any) -> int:
         """With few steps, tokens change at once, unaware of each other, which breaks records."""

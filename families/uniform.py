@@ -202,14 +202,8 @@ class Uniform(Family):
     def usual(self, flags: Flags) -> Flags:
         """The greedy tail that CTR-Reg exists for. It would empty a row that is mostly padding."""
         c = self.config
-        chosen = flags.keys() & {
-            "steps",
-            "greedy_steps",
-            "polish",
-            "temperature",
-            "top_p",
-            "repair",
-        }
+        chosen = flags.keys() & {"steps", "greedy_steps", "polish", "repair"}
+        chosen |= flags.keys() & {"temperature", "top_p"}
         return {"greedy_steps": c.length // 4} if c.ctr_lambda and c.pack and not chosen else {}
 
     def total_steps(self, s: UniformSampler) -> int:

@@ -84,15 +84,17 @@ def on_a_known_source(flags, steps):
 
 def bound_over_entropy(flags, steps):
     model = on_a_known_source(flags, steps)
-    return model.row_nll(prepare.run_rows(model)[2].x, 4, 0) / (math.log(4) + 13 * ENTROPY)
+    nats = model.row_nll(prepare.run_rows(model)[2].x, 8, 0)
+    return nats / (math.log(4) + (model.config.length - 3) * ENTROPY)
 
 
 @pytest.mark.parametrize(
-    ("steps", "most"), [(100, 1.75), pytest.param(1500, 1.2, marks=pytest.mark.slow)]
+    ("shape", "steps", "most"),
+    [("", 100, 1.75), pytest.param("--length=32 --depth=2", 600, 1.2, marks=pytest.mark.slow)],
 )
 @pytest.mark.parametrize("key", offering("nll"))
-def test_a_bound_comes_down_towards_a_known_entropy_and_never_under_it(key, steps, most):
-    ratio = bound_over_entropy(flags_of(key), steps)
+def test_a_bound_comes_down_towards_a_known_entropy_and_never_under_it(key, shape, steps, most):
+    ratio = bound_over_entropy(f"{flags_of(key)} {shape}", steps)
     assert 1 - 3 * ratio.std() / len(ratio) ** 0.5 < ratio.mean() < most
 
 

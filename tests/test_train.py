@@ -146,6 +146,13 @@ def test_a_short_run_learns_and_its_average_keeps_up(runs, name):
     assert record[-1]["sample"] == nanodlm.load(runs[name]).sample(num_samples=1)[0].text != ""
 
 
+def test_on_a_cpu_the_papers_size_takes_a_few_steps_for_the_logs_text(runs):
+    model = nanodlm.load(runs["duo"])
+    assert model.total_steps(model.example(None)) == model.config.length
+    model.config.preset = "paper"
+    assert model.total_steps(model.example(None)) == 4
+
+
 def edited_token_loss():
     """The line that adds the two terms, with its plus made a minus."""
     import inspect
