@@ -11,6 +11,7 @@ own, which --help lists beside its --ckpt.
 """
 
 import importlib
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -110,6 +111,9 @@ def dose(model: Family, s: Any) -> float:
 
 def evidence(plain: list[Sample]) -> tuple[Tensor, Tensor]:
     """Pooled feedback, and the share of 4-grams that repeat. Repeated pairs break a tie."""
+    # A text that ends early has no room to repeat. Counted as free, it would make d end every text.
+    enough = 0.9 * statistics.median(len(sample.tokens) for sample in plain)
+    plain = [sample for sample in plain if len(sample.tokens) >= enough]
     if not (pooled := [sample.pooled for sample in plain if sample.pooled is not None]):
         raise ValueError("nothing is fed back in a single step: raise --steps")
     ranks = [metrics.seq_rep(s.text) + 1e-9 * metrics.repeated_share(s.tokens, 2) for s in plain]

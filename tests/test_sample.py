@@ -52,6 +52,16 @@ def test_with_no_sampler_flag_a_ctr_reg_model_gets_its_greedy_tail(capsys):
     assert "greedy" not in printed(capsys, "--ckpt=demo-tales", "--num_samples=1").err
 
 
+def test_texts_that_end_early_do_not_turn_the_direction_towards_ending():
+    def text(words, pooled):
+        return families.Sample(" ".join(map(str, words)), words, torch.tensor(pooled))
+
+    trapped, free = text([1, 2] * 10, [1.0, 0.0]), text([*range(20)], [0.0, 0.0])
+    ended = text([1, 2, 3], [0.0, 5.0])
+    found = ace.direction(*sample.evidence([ended, trapped, free] * 3))
+    assert found.tolist() == [1, 0]
+
+
 def test_a_direction_is_estimated_once_for_each_set_of_weights_and_of_methods(runs, monkeypatch):
     calls, real = [], sample.estimate
     monkeypatch.setattr(sample, "estimate", lambda *args: calls.append(1) or real(*args))
