@@ -92,6 +92,7 @@ def save(path: Path, title: str, rows: list[Row], panels: Sequence[Panel]) -> No
         axes = figure.add_subplot(down, min(4, len(plots)), index)
         draw_panel(axes, points, panel, colours)
         legend |= dict(zip(*reversed(axes.get_legend_handles_labels())))
-    figure.legend([*legend.values()], [*legend], loc="outside lower center", ncols=4)
+    if legend:
+        figure.legend([*legend.values()], [*legend], loc="outside lower center", ncols=4)
     with checkpoint.replacing(path) as file:
         figure.savefig(file, dpi=130, format="png")
