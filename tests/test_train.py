@@ -125,7 +125,7 @@ def test_a_signal_saves_and_exits(name, hangup):
 )
 def test_a_preset_trains_saves_resumes_and_samples(preset, device, loss):
     flags = f"--preset={preset} --loss={loss} --device={device} --data=andersen --out_dir=run"
-    flags += " --batch_size=1 --eval_size=1" if device == "cpu" else " --batch_size=40"
+    flags += " --batch_size=1 --eval_size=1 --length=64" if device == "cpu" else " --batch_size=40"
     for script, arguments in (
         ("train.py", f"{flags} --max_steps=2"),
         ("train.py", "--resume --out_dir=run --max_steps=5"),
