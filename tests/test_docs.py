@@ -117,6 +117,7 @@ def shrunk(script, given):
         flags |= (
             {"sweep": 1} if given[0] in ("budgets", "frontier", "mauve", "window", "markov") else {}
         )
+        flags |= {"num_samples": 6} if given[0] in ("anatomy", "transfer") else {}
         flags |= {"mauve": {"num_samples": 20}, "encoder": {"max_docs": 20}}.get(given[0], {})
         return {name: value for name, value in flags.items() if name in READS[given[0]].split()}
     quick = {"preset": "tiny", "length": 8, "steps": 2, "repeats": 1, "compile": False}
