@@ -85,8 +85,7 @@ class Lab:
         self.nats: dict[str, np.ndarray] = {}
         self.digest = functools.cache(lambda model: checkpoint.digest(model.net.state_dict()))
         self.real_texts = functools.cache(self.read_real)
-        self.human = lambda model: self.real(model, REAL_ROWS) if o.bar is None else []
-        self.bar = functools.cache(lambda m: self.calibrated([s.text for s in self.human(m)]))
+        self.bar = functools.cache(lambda model: self.calibrated(self.human(model)))
         self.feature = functools.cache(lambda text: self.needed_scorer().feature(text))
         if self.extras - EXTRA_METRICS or (o.bar or 0) > 1:
             raise ValueError("--metrics takes nonwords,bleu,cola,mauve or all, and --bar a share")
@@ -201,6 +200,9 @@ class Lab:
             x = rows.read(rows.spread(max(REAL_ROWS, self.s.num_samples))).x
             each.append(x[torch.randperm(len(x), generator=runtime.seeded("real"))].tolist())
         return [model.sample_of(row) for turn in zip_longest(*each) for row in turn if row]
+
+    def human(self, model: Model) -> list[str]:
+        return [item.text for item in self.real(model, REAL_ROWS)] if self.s.bar is None else []
 
     def calibrated(self, real: list[str]) -> Row:
         """The human bar, with its interval and the number of texts behind it."""

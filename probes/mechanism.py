@@ -149,8 +149,9 @@ def anatomy(lab: Lab, model: Model) -> Rows:
     for n in [n for n in (50, 200, 800) if n < len(pooled)] or [len(pooled) // 2 + 2]:
         estimates[f"{n} samples"] = ace.direction(pooled[:n], ranks[:n])
     fresh, *_ = capture(lab, model, [])
+    plain = lab.plain(model)
     for name, window in zip(("all", "first half", "second half"), (fresh[:-1], *fresh.chunk(2))):
-        new = [item._replace(pooled=mean) for item, mean in zip(lab.plain(model), window.mean(0))]
+        new = [item._replace(pooled=mean) for item, mean in zip(plain, window.mean(0))]
         estimates[f"new seeds, {name}"] = ace.direction(*sample.evidence(new))
     mixed = [item for knob in lab.knobs(model, 5.0) for item in lab.plain(model, **knob)]
     estimates["mixed samplers"] = ace.direction(*sample.evidence(mixed))
