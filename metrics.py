@@ -56,11 +56,6 @@ def percentile_95(values: Any, axis: int | None = None) -> Any:
     return np.percentile(values, 95, axis).tolist()
 
 
-def human_bar(reference: Iterable[str]) -> float:
-    """The seq-rep-4 that 95% of real texts stay within. Cut them to the samples' length first."""
-    return percentile_95([seq_rep(text) for text in reference])
-
-
 def is_clean(text: str, bar: float = PAPER_BAR) -> bool:
     """A text too short to hold a 4-gram has not earned the name."""
     return len(words(text)) >= 4 and seq_rep(text) <= bar

@@ -1,7 +1,7 @@
 """From a run's corpus to its rows: those to train on, and those that it has never seen."""
 
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def training_tokens(model: Family) -> data.Tokens:
         tokens = data.tokenise(corpus(c, c.data, left_out), full, c.max_docs)
         stored.vocabulary = full.fitted(tokens.stream[: tokens.split], c.vocab_size)
     for without in left_out, []:  # --val_data may be new to a resumed run
-        with suppress(*[ValueError] * bool(stored.tokens)):
+        with suppress(ValueError) if stored.tokens else nullcontext():  # the cache may have them
             tokens = data.tokenise(corpus(c, c.data, without), model.tokenizer, c.max_docs)
             if stored.tokens in ("", tokens.digest):
                 return tokens

@@ -72,11 +72,14 @@ class UniformConfig(DiTConfig):
         }
 
     def notes(self) -> list[str]:
-        factors = f"ctr_lambda {self.ctr_lambda} x ctr_scale {self.ctr_scale:.4g}"
-        factors += ", fading with noise (--ctr_gate=False is the paper's Eq. 8)" * self.ctr_gate
-        weight = [f"CTR-Reg weight {self.ctr_lambda * self.ctr_scale:.3g} = {factors}"]
-        own = ["the curriculum has its own schedule"] * (self.curriculum and self.loss in SCHEDULES)
-        return weight * bool(self.ctr_lambda) + own
+        notes = []
+        if self.ctr_lambda:
+            factors = f"ctr_lambda {self.ctr_lambda} x ctr_scale {self.ctr_scale:.4g}"
+            gate = ", fading with noise (--ctr_gate=False is the paper's)" if self.ctr_gate else ""
+            notes.append(f"CTR-Reg weight {self.ctr_lambda * self.ctr_scale:.3g} = {factors}{gate}")
+        if self.curriculum and self.loss in SCHEDULES:
+            notes.append("the curriculum has its own schedule")
+        return notes
 
 
 @dataclass

@@ -68,4 +68,5 @@ def grammatical(text: str) -> list[bool]:
     forms = "|".join(CHOICES["form"]).replace(".", r"\.")
     form = re.compile(SLOT.sub(lambda slot: f"(?:{'|'.join(CHOICES[slot[1]])})", forms))
     sentences = re.findall(r"\s*([^.]*\.)", text.strip().removesuffix("..."))
-    return [s[:3] != "the" and bool(form.fullmatch(re.sub("^The", "the", s))) for s in sentences]
+    matches = (form.fullmatch(re.sub("^The", "the", sentence)) for sentence in sentences)
+    return [bool(match) and s[0].isupper() for s, match in zip(sentences, matches)]

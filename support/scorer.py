@@ -28,10 +28,11 @@ class Scorer:
     def surprise(self, tokens: Tensor) -> Tensor:
         """-log p of each token given those before it. (B, L) -> (B, L - 1)."""
         losses = []
-        for row in tokens.to(self.model.device):  # one row's logits at a time
-            logits = self.model(row[None], use_cache=False).logits[0, :-1]
-            losses.append(torch.nn.functional.cross_entropy(logits, row[1:], reduction="none"))
-        return torch.stack(losses).cpu()
+        for rows in tokens.to(self.model.device).split(max(1, self.window // tokens.shape[1])):
+            logits = self.model(rows, use_cache=False).logits  # no more than one window's
+            log_p = logits[:, :-1].float().log_softmax(-1)
+            losses.append(-log_p.gather(-1, rows[:, 1:, None])[..., 0])
+        return torch.cat(losses).cpu()
 
     def feature(self, text: str) -> Tensor:
         """What MAUVE compares: the last hidden state at the last token."""

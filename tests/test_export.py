@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import FORMATS, fit, rows_of, saved, write_stories
+from conftest import FORMATS, fit, saved, write_stories
 
 import export
 import nanodlm
+import prepare
 import train
 from support import hub
 
@@ -40,7 +41,11 @@ def test_a_folder_opens_with_safetensors_and_json_and_its_card_has_the_bound(run
     assert weights["embedding"].shape == (len(pieces), about["width"]) and " the" in pieces
     card = Path("hf/README.md").read_text()
     bits = float(re.search(r"([\d.]+) bits per byte", card)[1])
-    assert bits == pytest.approx(rows_of(f"{runs['duo']}/log.jsonl")[-1]["bits_per_byte"], rel=0.15)
+    whole = nanodlm.load(runs["duo"])
+    whole.config.eval_size = 128
+    rows = prepare.run_rows(whole)[2]
+    assert bits == pytest.approx(whole.evaluate(rows, 0, draws=4)["bits_per_byte"], abs=0.005)
+    assert f"on {len(rows.x)} held-out rows" in card
     assert "nanodlm.load('hf')" in card
     assert not any(
         str(Path(runs["duo"]).parent).encode() in f.read_bytes() for f in Path("hf").iterdir()

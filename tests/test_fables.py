@@ -20,3 +20,5 @@ def test_the_grammar_judges_each_finished_sentence():
         True,
         False,
     ]
+    assert fables.grammatical("The old dog gave the shy cat the key.") == [True]
+    assert fables.grammatical("the old dog gave the shy cat the key.") == [False]
