@@ -104,7 +104,7 @@ def train(c: Config, asked: Config, start: Checkpoint, device: torch.device) -> 
     if c.attractor_weight and start.attractor is None:
         import sample
 
-        s = run.average.Sampler(direction=vars(c)["direction"])
+        s = sample.Sampler(direction=vars(c)["direction"], direction_samples=400, batch_size=16)
         start.attractor = sample.direction(run.average, s)
     start.direction = None  # it belongs to weights that are about to change
     say(f"{len(rows.stream):,} tokens; step {start.step:,} of {c.max_steps:,}; in {c.out_dir}")
