@@ -73,25 +73,23 @@ def compute_to_clean(accept: float, passes: int) -> float | None:
 
 
 def text_nll(
-    encoded: Sequence[Sequence[int]],
-    surprise: Callable[[Tensor], Tensor],
-    window: int = 1024,
-    batch_size: int = 8,
+    encoded: Sequence[Sequence[int]], surprise: Callable[[Tensor], Tensor], window: int = 1024
 ) -> np.ndarray:
     """Each text's total -log p, and how many tokens that is over. -> (N, 2).
 
     `surprise` gives each token's -log p, for all but the first. A long text is read in windows
-    that share one token.
+    that share one token. A batch has no more tokens than one window, which bounds its logits.
     """
     pieces = [
         (index, start, min(window, len(ids) - start))
         for index, ids in enumerate(encoded)
         for start in range(0, len(ids) - 1, window - 1)
     ]
-    pieces.sort(key=lambda piece: piece[2])
+    pieces.sort(key=lambda piece: piece[2], reverse=True)
     totals = np.zeros((len(encoded), 2))
-    for first in range(0, len(pieces), batch_size):
-        batch = pieces[first : first + batch_size]
+    while pieces:
+        count = window // pieces[0][2]
+        batch, pieces = pieces[:count], pieces[count:]
         rows = [torch.tensor(encoded[index][start : start + size]) for index, start, size in batch]
         # A causal scorer cannot see padding on the right, and the lengths leave it unscored.
         for (index, _, size), values in zip(batch, surprise(pad_sequence(rows, batch_first=True))):

@@ -205,9 +205,9 @@ class Uniform(Family):
     def usual(self, flags: Flags) -> Flags:
         """The greedy tail that CTR-Reg exists for. It would empty a row that is mostly padding."""
         c = self.config
-        chosen = flags.keys() & {"steps", "greedy_steps", "polish", "repair"}
-        chosen |= flags.keys() & {"temperature", "top_p"}
-        return {"greedy_steps": c.length // 4} if c.ctr_lambda and c.pack and not chosen else {}
+        if flags.keys() & {"steps", "greedy_steps", "polish", "repair", "temperature", "top_p"}:
+            return {}
+        return {"greedy_steps": c.length // 4} if c.ctr_lambda and c.pack else {}
 
     def total_steps(self, s: UniformSampler) -> int:
         if s.repair:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from support import hub
@@ -27,12 +28,10 @@ class Scorer:
 
     def surprise(self, tokens: Tensor) -> Tensor:
         """-log p of each token given those before it. (B, L) -> (B, L - 1)."""
-        losses = []
-        for rows in tokens.to(self.model.device).split(max(1, self.window // tokens.shape[1])):
-            logits = self.model(rows, use_cache=False).logits  # no more than one window's
-            log_p = logits[:, :-1].float().log_softmax(-1)
-            losses.append(-log_p.gather(-1, rows[:, 1:, None])[..., 0])
-        return torch.cat(losses).cpu()
+        tokens = tokens.to(self.model.device)
+        logits = self.model(tokens, use_cache=False).logits[:, :-1].float()
+        losses = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
+        return losses.view(len(tokens), -1).cpu()
 
     def feature(self, text: str) -> Tensor:
         """What MAUVE compares: the last hidden state at the last token."""

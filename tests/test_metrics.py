@@ -29,6 +29,18 @@ def test_a_text_longer_than_the_window_has_every_token_but_the_first_scored():
     assert totals.tolist() == [[sum(range(25)), 24]]
 
 
+def test_a_batch_fits_one_window_and_its_padding_is_not_scored():
+    shapes = []
+
+    def surprise(ids):
+        shapes.append(tuple(ids.shape))
+        return ids[:, 1:] + 1.0
+
+    totals = metrics.text_nll([[1, 2], [3] * 7, [4] * 3, [5], [6] * 4, [7, 8]], surprise, window=8)
+    assert totals.tolist() == [[3, 1], [24, 6], [10, 2], [0, 0], [21, 3], [9, 1]]
+    assert shapes == [(1, 7), (2, 4), (2, 2)]
+
+
 def test_mauve_of_a_set_with_itself_another_and_too_few():
     features = torch.randn(100, 8)
     assert metrics.mauve(features, features, seeds=2) == pytest.approx((1, 0), abs=0.01)
