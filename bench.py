@@ -23,8 +23,8 @@ import flow_sc
 import train
 import usdm
 from support import cli, runtime
-from support.checkpoint import Checkpoint
-from support.rows import Batch
+from support.text.rows import Batch
+from support.weights.checkpoint import Checkpoint
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, TypeVar
 
 from support.cli import Flags
-from support.tokenizer import GPT2_VOCAB
+from support.text.tokenizer import GPT2_VOCAB
 
 # A setting with no mark is kept by --resume, and by --init_from unless it is given.
 T = TypeVar("T")

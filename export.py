@@ -16,9 +16,11 @@ from textwrap import indent
 
 import config
 import families
-import prepare
 import sample
-from support import checkpoint, cli, data, released
+from harness import prepare
+from support import cli
+from support.text import data
+from support.weights import checkpoint, released
 
 
 @dataclass

@@ -18,7 +18,8 @@ from pathlib import Path
 import probes
 from probes import PROBES, READS, figures
 from probes.lab import Lab
-from support import checkpoint, cli, log
+from support import cli, log
+from support.weights import checkpoint
 
 for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ lists itself
     importlib.import_module(f"{probes.__name__}.{module.name}")

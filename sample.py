@@ -31,11 +31,12 @@ import config
 import families
 import flow_sc
 import metrics
-import prepare
 from families import Family, Sample, elf
-from support import CACHE, checkpoint, cli, log, runtime, show
+from harness import prepare
+from support import CACHE, cli, log, runtime, show
 from support.cli import Flags, say
-from support.scorer import Scorer
+from support.weights import checkpoint
+from support.weights.scorer import Scorer
 
 ELF_B = "embedded-language-flows/ELF-B-owt-torch"
 ESTIMATION_SEED = -1  # no flag can give it, so no user's samples are those that found d

@@ -28,14 +28,14 @@ import torch
 from tqdm import tqdm
 
 import families
-import plan
-import prepare
 from config import Config
 from families import Family, uniform
-from support import checkpoint, cli, log, optim, runtime
-from support.checkpoint import Checkpoint
+from harness import plan, prepare
+from support import cli, log, optim, runtime
 from support.cli import RANK, WORLD, say
-from support.rows import Batch, HeldOut
+from support.text.rows import Batch, HeldOut
+from support.weights import checkpoint
+from support.weights.checkpoint import Checkpoint
 
 LOSSES = uniform.LOSSES  # --loss -> one value per token; add yours
 SAVE_AFTER = 15 * 60  # seconds

@@ -18,9 +18,11 @@ from torch import Generator, Tensor, nn
 import config
 import usdm
 from model import DiT
-from support import checkpoint, data, head, latents, runtime, tokenizer
+from support import head, runtime
 from support.cli import Flags
-from support.rows import Batch, HeldOut, Rows, likelihood
+from support.text import data, tokenizer
+from support.text.rows import Batch, HeldOut, Rows, likelihood
+from support.weights import checkpoint, latents
 
 FAMILIES: dict[str, Any] = {  # --loss -> a subclass, or the place of one in this folder
     "duo": "uniform.Uniform",
@@ -69,7 +71,7 @@ class Family(nn.Module):
         """Any module whose `head` is the linear map to the vocabulary."""
         c = self.config
         if self.stored.backbone:
-            from support import masked_lm
+            from support.weights import masked_lm
 
             return masked_lm.Network(self.stored.backbone, c.vocab_size, c.length)
         sizes = {name: vars(c)[name] for name in ("vocab_size", "width", "depth", "heads")}
@@ -229,7 +231,7 @@ class Family(nn.Module):
     def prompt(self, s: Any, index: int) -> Any:
         if not (text := s.repair or s.prompts[index % len(s.prompts)]):
             return None
-        from support.prompts import Prompt
+        from support.text.prompts import Prompt
 
         return Prompt(text, self.tokenizer, self.config.length, self.config.pack, bool(s.repair))
 

@@ -17,7 +17,7 @@ from config import TokenSampler
 from families import Family
 from families.masked import drawn, token_loss
 from support import runtime
-from support.rows import Batch
+from support.text.rows import Batch
 
 
 @dataclass

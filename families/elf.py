@@ -15,9 +15,11 @@ import flow_sc
 from config import Config, Fixed, Fresh, Sampler
 from families import Family, Sample
 from model import ELF, unmixed
-from support import data, latents, runtime, t5, tokenizer
+from support import runtime
 from support.cli import Flags
-from support.rows import HeldOut, Rows
+from support.text import data, tokenizer
+from support.text.rows import HeldOut, Rows
+from support.weights import latents, t5
 
 CONTEXT = 0.6  # the weight of each neighbour in a table's latents
 TINY: Flags = {"encoder": "table", "channels": 32, "bottleneck": 32, "depth": 4, "length": 256}

@@ -11,10 +11,10 @@ from torch import Tensor
 import conditional
 import flow_sc
 from families.elf import Flow, FlowConfig, FlowSampler, Noisy
-from support import data
 from support.cli import Flags, say
-from support.corpus import Corpus
-from support.rows import Batch, HeldOut, Rows
+from support.text import data
+from support.text.corpus import Corpus
+from support.text.rows import Batch, HeldOut, Rows
 
 PADDING, TARGET, SOURCE = range(3)  # in place of a mask, a batch has each position's part
 

@@ -15,8 +15,8 @@ from config import DiTConfig, Fresh, TokenSampler
 from families import FAMILIES, Family
 from support import runtime
 from support.cli import Flags
-from support.rows import HeldOut
-from support.tokenizer import GPT2_VOCAB
+from support.text.rows import HeldOut
+from support.text.tokenizer import GPT2_VOCAB
 
 LOSSES: dict[str, Callable[..., Tensor]] = {  # --loss -> one value per token
     "nelbo": usdm.nelbo_loss,

@@ -14,7 +14,7 @@ from typing import Any
 
 PACKAGE = Path(__file__).resolve().parent
 ROOT = PACKAGE / "root" if (PACKAGE / "root").is_dir() else PACKAGE.parent  # a wheel has it inside
-FLAT = {"families", "probes", "support", *(path.stem for path in ROOT.glob("*.py"))}
+FLAT = {"families", "harness", "probes", "support", *(path.stem for path in ROOT.glob("*.py"))}
 SCRIPTS = ("train", "sample", "probe", "bench", "export")
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 import families
 import sample
 from families import Family, Sample
-from support import cli, data, runtime
-from support.tokenizer import END
+from support import cli, runtime
+from support.text import data
+from support.text.tokenizer import END
 
 
 class Nats(float):

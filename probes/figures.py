@@ -8,8 +8,8 @@ import numpy as np
 import pandas
 
 from probes import REAL, Panel, Row
-from support import checkpoint
 from support.cli import printable
+from support.weights import checkpoint
 
 NAMING = """ckpt corpus texts run rate alpha ace_lambda fraction direction method setting steps
     greedy_steps lambda_K spans"""  # the columns that say which row is which

@@ -21,13 +21,15 @@ import config
 import families
 import flow_sc
 import metrics
-import prepare
 import sample
 from families import Sample
+from harness import prepare
 from probes import REAL, Row
-from support import CACHE, ROOT, checkpoint, cli, corpus, data, fables, log, runtime
-from support.rows import HeldOut
-from support.scorer import Scorer, classifier
+from support import CACHE, ROOT, cli, log, runtime
+from support.text import corpus, data, fables
+from support.text.rows import HeldOut
+from support.weights import checkpoint
+from support.weights.scorer import Scorer, classifier
 
 Model = Any  # a Family that offers what the probe needs
 Rule = tuple[tuple, Callable[[range], flow_sc.Feedback]]  # what names a feedback rule, and the rule

@@ -16,7 +16,9 @@ from flow_sc import State
 from probes import ACE, DATA, DIRECTION, FLOW, REAL, Panel, Row, Rows, estimators, probe, reads
 from probes.estimators import cosine
 from probes.lab import Lab, Model
-from support import corpus, data, rows, runtime, show, t5
+from support import runtime, show
+from support.text import corpus, data, rows
+from support.weights import t5
 
 PASSAGES = 40  # for the encoder probe, which overwrites the end of each with two spans
 LENGTH = 96

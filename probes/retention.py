@@ -13,7 +13,7 @@ from families.uniform import damage
 from probes import DATA, MODEL, Panel, Row, Rows, probe, reads
 from probes.lab import Lab, Model
 from support import runtime
-from support.rows import likelihood
+from support.text.rows import likelihood
 
 SHARES = "clean_acc corrupted_acc overall_acc copy_rate"
 GROUPS = ("corrupted, wrong", "corrupted, right", "clean, wrong", "clean, right")

@@ -12,8 +12,10 @@ import numpy as np
 import metrics
 from probes import FLOW, QUALITY, REAL, Panel, Row, Rows, probe, reads
 from probes.lab import Lab, Model
-from support import checkpoint, corpus, data, log, readers
-from support.tokenizer import BPE, END
+from support import log
+from support.text import corpus, data, readers
+from support.text.tokenizer import BPE, END
+from support.weights import checkpoint
 
 gpt2_tokens = functools.lru_cache(2**15)(lambda text: data.encode_long(BPE(), text))
 TRAINING = "loss grad_norm ctr"

@@ -179,7 +179,7 @@ def explanation(error: Exception) -> str:
     if isinstance(error, ImportError) and (extra := EXTRAS.get(str(error.name).split(".")[0])):
         return f'{error}: in the nanoDLM checkout, run pip install ".[{extra}]"'
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = ROOT in Path(frame.filename).resolve().parents[:2]
+    ours = ROOT in Path(frame.filename).resolve().parents[:3]
     if isinstance(error, OSError) or (ours and str(frame.line).startswith("raise ValueError")):
         return str(error)
     return {

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support.corpus import SHIPPED, SUFFIXES, Rows, kind
+from support.text.corpus import SHIPPED, SUFFIXES, Rows, kind
 
 Rules = tuple[tuple[str, str], ...]
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from support import checkpoint
 from support.cli import RANK, WORLD, say
+from support.weights import checkpoint
 
 Row = dict[str, Any]
 WINDOW = 20  # steps whose median is "the loss"

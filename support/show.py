@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from support import checkpoint
 from support.cli import printable
+from support.weights import checkpoint
 
 Spans = list[tuple[str, bool]]  # pieces of text, and whether each is marked
 Frame = tuple[str, Spans]  # with a title

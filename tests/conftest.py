@@ -13,9 +13,9 @@ import families
 import probe
 import train
 from probes.lab import Lab
-from support.checkpoint import Checkpoint
-from support.corpus import Corpus
-from support.rows import Batch
+from support.text.corpus import Corpus
+from support.text.rows import Batch
+from support.weights.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = Path(__file__).parent / "golden"

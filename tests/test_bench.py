@@ -4,7 +4,7 @@ from conftest import tiny
 from torch.testing import assert_close
 
 import bench
-from support.rows import Batch
+from support.text.rows import Batch
 
 
 def test_every_part_is_reported(capsys):

@@ -9,7 +9,7 @@ from conftest import FORMATS, probed, rows_of, saved
 import nanodlm
 import sample
 import train
-from support import checkpoint
+from support.weights import checkpoint
 
 
 def test_one_flipped_bit_in_the_weights_is_refused_by_name():

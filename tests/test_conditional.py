@@ -8,7 +8,7 @@ import ace
 import conditional
 import flow_sc
 from families import elf
-from support import t5
+from support.weights import t5
 
 
 @pytest.mark.parametrize("case", golden("elf_conditional")["cases"])

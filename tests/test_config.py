@@ -3,7 +3,7 @@ import torch
 
 import families
 import sample
-from support import checkpoint
+from support.weights import checkpoint
 
 
 def resolved(**given):

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from conftest import STORIES, texts_of, write
 
-from support import corpus
-from support.corpus import Corpus
+from support.text import corpus
+from support.text.corpus import Corpus
 
 
 def test_several_sources_each_have_their_column_and_lines_may_be_records():

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from conftest import FORMATS, STORIES, write
 
-from support import data
-from support.corpus import Corpus
-from support.tokenizer import BPE, END
+from support.text import data
+from support.text.corpus import Corpus
+from support.text.tokenizer import BPE, END
 
 SMALL_BPE = BPE(2048)
 

@@ -23,7 +23,7 @@ import sample
 import train
 from families import uniform
 from probes import PROBES, READS, figures, mechanism, steering
-from support import checkpoint, released
+from support.weights import checkpoint, released
 from train import LOSSES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

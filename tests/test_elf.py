@@ -8,8 +8,8 @@ import ace
 import nanodlm
 import sample
 import train
-from support import checkpoint
-from support.rows import Batch
+from support.text.rows import Batch
+from support.weights import checkpoint
 
 
 def test_the_anti_attractor_penalty_lowers_the_estimate_along_d(runs):

@@ -9,8 +9,8 @@ from conftest import FORMATS, fit, saved, write_stories
 
 import export
 import nanodlm
-import prepare
 import train
+from harness import prepare
 from support import hub
 
 

@@ -3,8 +3,8 @@ import pytest
 
 import metrics
 import nanodlm
-from support import data, fables
-from support.corpus import Corpus
+from support.text import data, fables
+from support.text.corpus import Corpus
 
 
 def test_the_stories_never_change_and_differ_in_repetition():

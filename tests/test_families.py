@@ -18,19 +18,16 @@ import config
 import export
 import families
 import nanodlm
-import plan
-import prepare
 import sample
 import train
 import usdm
 from examples.block_diffusion import Block
 from families import uniform
-from support import (
-    checkpoint,
-    runtime,
-)
-from support.rows import Batch
-from support.tokenizer import BPE
+from harness import plan, prepare
+from support import runtime
+from support.text.rows import Batch
+from support.text.tokenizer import BPE
+from support.weights import checkpoint
 from train import LOSSES
 
 META = torch.device("meta")

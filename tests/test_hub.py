@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from conftest import command, rows_of, small, texts_of
 
-from support import data, hub
-from support.corpus import Corpus
-from support.tokenizer import BPE, END
+from support import hub
+from support.text import data
+from support.text.corpus import Corpus
+from support.text.tokenizer import BPE, END
 
 
 def save(path, texts, column="text"):

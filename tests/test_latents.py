@@ -2,7 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from support import latents, runtime
+from support import runtime
+from support.weights import latents
 
 
 def test_tokens_that_keep_the_same_company_are_near():

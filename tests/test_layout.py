@@ -42,7 +42,7 @@ def test_each_file_is_short_and_has_its_tests():
 
 @pytest.mark.slow
 def test_the_core_runs_both_commands_alone():
-    for name in "support", "assets":
+    for name in "support", "harness", "assets":
         shutil.copytree(ROOT / name, name)
     Path("families").mkdir()
     for name in *TOP, "families/__init__", "families/uniform", "families/elf":

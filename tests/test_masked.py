@@ -8,7 +8,7 @@ from torch import tensor
 
 import nanodlm
 import usdm
-from support.tokenizer import END
+from support.text.tokenizer import END
 
 K, L = 3, 4
 ROWS = tensor(list(product(range(K), repeat=L)))

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import export
 import nanodlm
-import plan
 import train
+from harness import plan
 from support import hub
 
 

@@ -6,8 +6,8 @@ import pytest
 from conftest import ROOT, SMALL_FLOW, fit, saved, small
 from torch.testing import assert_close
 
-import plan
 import train
+from harness import plan
 from support import cli
 
 

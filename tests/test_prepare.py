@@ -10,9 +10,9 @@ from conftest import STORIES, fit, json_tokenizer, letters, probed, rows_of, sav
 from torch.testing import assert_close
 
 import nanodlm
-import prepare
 import train
-from support import rows
+from harness import prepare
+from support.text import rows
 
 RANDOM = "--tokenizer=chars --loss=ar --width=32 --batch_size=16 --eval_size=64"
 

@@ -4,9 +4,9 @@ import pytest
 from conftest import json_tokenizer, tiny
 
 import nanodlm
-from support import tokenizer_json
-from support.prompts import Prompt
-from support.tokenizer import BPE, END
+from support.text import tokenizer_json
+from support.text.prompts import Prompt
+from support.text.tokenizer import BPE, END
 
 
 def tokenizer_of(kind):

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 from conftest import fit, texts_of
 
-from support.corpus import Corpus
-from support.tokenizer import END
+from support.text.corpus import Corpus
+from support.text.tokenizer import END
 
 TEXTS = ["Первая сказка, 第二个故事 🙂 and on it goes.", 'She said, "no; never" twice.']
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import tensor
 
-from support import rows
-from support.rows import Rows
+from support.text import rows
+from support.text.rows import Rows
 
 
 def test_framed_rows_are_the_papers_packing_and_an_epoch_sees_each_once():

@@ -12,8 +12,9 @@ import ace
 import families
 import nanodlm
 import sample
-from support import checkpoint, runtime
-from support.tokenizer import END
+from support import runtime
+from support.text.tokenizer import END
+from support.weights import checkpoint
 
 
 def printed(capsys, *flags):

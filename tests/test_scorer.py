@@ -7,7 +7,7 @@ import transformers
 from conftest import STORIES, probed, write
 from torch import tensor
 
-from support import scorer
+from support.weights import scorer
 
 CPU = torch.device("cpu")
 SIZES = {"vocab_size": 12, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -4,7 +4,7 @@ from torch import tensor
 
 import sample
 from support import show
-from support.tokenizer import BPE
+from support.text.tokenizer import BPE
 
 
 def test_repeats_are_marked():

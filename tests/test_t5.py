@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 import nanodlm
 import train
-from support import hub, t5
+from support import hub
+from support.weights import t5
 
 
 def test_t5_reads_nothing_back(monkeypatch):

@@ -5,8 +5,8 @@ import pytest
 from conftest import STORIES, fit, letters
 
 import nanodlm
-from support import tokenizer
-from support.tokenizer import BPE
+from support.text import tokenizer
+from support.text.tokenizer import BPE
 
 TEXTS = ["Первая сказка, 第二个故事 🙂 and on it goes.", 'She said, "no <|endoftext|> here" twice.']
 

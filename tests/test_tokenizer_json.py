@@ -6,9 +6,10 @@ import tokenizers
 from conftest import STORIES, fit, json_tokenizer, letters
 
 import nanodlm
-from support import cli, data, tokenizer_json
-from support.corpus import Corpus
-from support.tokenizer import END
+from support import cli
+from support.text import data, tokenizer_json
+from support.text.corpus import Corpus
+from support.text.tokenizer import END
 
 
 def loaded(name, sample=()):

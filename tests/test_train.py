@@ -17,12 +17,13 @@ import config
 import ctr_reg
 import families
 import nanodlm
-import plan
 import train
 import usdm
 from families import uniform
-from support import checkpoint, log, optim, runtime
-from support.rows import Batch
+from harness import plan
+from support import log, optim, runtime
+from support.text.rows import Batch
+from support.weights import checkpoint
 
 # Without the decay, whose course depends on --max_steps.
 KINDS = ["--ctr_lambda=0.02 --dropout=0.1 --curriculum_steps=12", SMALL_FLOW, "--loss=masked"]

@@ -26,7 +26,7 @@ SUFFIXES = (".txt", ".md", *TABLES)
 
 def readers() -> Any:
     """Loaded only for a user's own files."""
-    from support import readers
+    from support.text import readers
 
     return readers
 
@@ -150,7 +150,7 @@ class Corpus:
             else:
                 yield from (({self.column: text}, "") for text in plain(path))
         if self.name == "fables":
-            from support import fables
+            from support.text import fables
 
             yield from (({self.column: story}, "fables") for story in fables.stories())
         if self.hub:

@@ -11,8 +11,8 @@ from typing import Any
 
 from support import CACHE
 from support.cli import say
-from support.corpus import FASTA, SUFFIXES, Rows, json_lines, kind, lines
-from support.tokenizer import END
+from support.text.corpus import FASTA, SUFFIXES, Rows, json_lines, kind, lines
+from support.text.tokenizer import END
 
 
 def between_markers(path: Path) -> Iterator[Iterable[str]]:

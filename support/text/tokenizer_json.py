@@ -10,7 +10,7 @@ from typing import Any
 
 from support import hub
 from support.cli import say
-from support.tokenizer import END, Tokenizer
+from support.text.tokenizer import END, Tokenizer
 
 # How a byte-level BPE writes each byte: as itself if that shows, and else as the next free letter.
 SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]

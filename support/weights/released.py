@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from support import checkpoint, cli, hub
-from support.checkpoint import Checkpoint
+from support import cli, hub
+from support.weights import checkpoint
+from support.weights.checkpoint import Checkpoint
 
 BERT_VOCAB = 30_522
 CONDITIONAL = {"xsum": (1088, 1024), "de-en": (128, 64)}  # ELF's length, and its source's
@@ -75,7 +76,7 @@ def load(name: str) -> Checkpoint:
         return plaid(folder)
     about = json.loads(file.read_bytes()) if (file := folder / "config.json").exists() else {}
     if "architectures" in about and "auto_map" not in about:  # one of transformers' own
-        from support import masked_lm
+        from support.weights import masked_lm
 
         return masked_lm.begin(name)
     if not Path(name).exists():

@@ -16,9 +16,10 @@ from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
-from support import CACHE, checkpoint, hub
-from support.tokenizer import END, Fitted
-from support.tokenizer_json import Described, require_spelled
+from support import CACHE, hub
+from support.text.tokenizer import END, Fitted
+from support.text.tokenizer_json import Described, require_spelled
+from support.weights import checkpoint
 
 Encoder = Callable[[Tensor, Tensor], Tensor]  # tokens (B, L), and what each sees -> (B, L, C)
 NAME = "google-t5/t5-small"

@@ -12,9 +12,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from support import hub, tokenizer_json
-from support.checkpoint import Checkpoint
-from support.tokenizer import Fitted, Tokenizer, Vocabulary
+from support import hub
+from support.text import tokenizer_json
+from support.text.tokenizer import Fitted, Tokenizer, Vocabulary
+from support.weights.checkpoint import Checkpoint
 
 SHARED = {"muon_lr": 0.0, "beta2": 0.98, "lr_decay": 0.8, "weight_decay": 0.0, "embedding_lr": 1.0}
 TINY = {"lr": 1.5e-4, "batch_size": 8, "max_steps": 300, "warmup_steps": 10, "ema_decay": 0.9}

@@ -16,10 +16,11 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from support import CACHE, checkpoint
+from support import CACHE
 from support.cli import say
-from support.corpus import Corpus, file_digest
-from support.tokenizer import Tokenizer
+from support.text.corpus import Corpus, file_digest
+from support.text.tokenizer import Tokenizer
+from support.weights import checkpoint
 
 FORMAT = 3
 THREADS = os.cpu_count() or 1

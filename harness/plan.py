@@ -12,11 +12,13 @@ from filelock import FileLock, Timeout
 
 import config
 import families
-import prepare
 from config import Config
-from support import checkpoint, cli, corpus, runtime, tokenizer
-from support.checkpoint import Checkpoint
+from harness import prepare
+from support import cli, runtime
 from support.cli import RANK, WORLD, Flags, say
+from support.text import corpus, tokenizer
+from support.weights import checkpoint
+from support.weights.checkpoint import Checkpoint
 
 # These change nothing about the weights, so they are left out of a folder's name.
 UNNAMED = Config.marked("free") - {"max_steps", "data", "val_data", "lr_decay"} | {"preset", "loss"}
@@ -99,7 +101,7 @@ def inheritance(given: Flags) -> tuple[Flags, Checkpoint]:
     keys -= set() if start.step else {"pack"}  # a release does not say how its rows were laid out
     inherited = {key: had[key] for key in keys}
     if start.backbone:
-        from support import masked_lm
+        from support.weights import masked_lm
 
         inherited = masked_lm.inherited(start, had | flags) | inherited
     if start.tokens:

@@ -133,7 +133,7 @@ def load(name: str, verify: bool = True) -> Checkpoint:
     path = path / "ckpt.pt" if (path / "ckpt.pt").exists() else path
     content = read(path, verify) if path.is_file() and path.suffix != ".safetensors" else None
     if not isinstance(content, dict) or "format" not in content:
-        from support import released
+        from support.weights import released
 
         return released.load(name)
     if missing := {"config", "step", "ema"} - content.keys():

@@ -3,7 +3,7 @@
 import re
 from itertools import groupby
 
-from support.tokenizer import END, Tokenizer
+from support.text.tokenizer import END, Tokenizer
 
 LONGEST = 100_000  # characters
 

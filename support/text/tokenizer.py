@@ -133,12 +133,12 @@ class Characters(Fitted):
 def build(kind: str, size: int, vocabulary: Any, backbone: dict | None = None) -> Tokenizer:
     """From --tokenizer, --vocab_size, and what the checkpoint holds."""
     if backbone:
-        from support.masked_lm import Subset
+        from support.weights.masked_lm import Subset
 
         full = build(kind, size, backbone["tokenizer"])
         return Subset(vocabulary, full) if vocabulary else full
     if isinstance(vocabulary, str):
-        from support.tokenizer_json import Described
+        from support.text.tokenizer_json import Described
 
         return Described(vocabulary)
     if vocabulary:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from support.cli import say
-from support.data import document_ends
+from support.text.data import document_ends
 
 Extent = dict[str, Any] | None  # the tokens that one run trained on; None if they are not known
 PASSAGE = 32  # tokens that do not agree by chance

@@ -11,9 +11,9 @@ import torch
 
 from config import Config
 from families import Family
-from support import data, rows
 from support.cli import say
-from support.corpus import Corpus
+from support.text import data, rows
+from support.text.corpus import Corpus
 
 
 def corpus(c: Config, name: str, without: Iterable[Path] = ()) -> Corpus:
@@ -25,7 +25,7 @@ def own_vocabulary(c: Config) -> Any:
     limit = c.max_docs * (2 if c.source_column else 1)  # a pair is two documents
     documents = islice(corpus(c, c.data).documents(), limit or None)
     if c.tokenizer != "chars":
-        from support import tokenizer_json
+        from support.text import tokenizer_json
 
         sample = next(data.groups(documents), [])
         return tokenizer_json.described(c.tokenizer, [piece.text for piece in sample])

@@ -1,0 +1,1 @@
+"""What train.py needs around its loop: the plan of a run, its data, its rehearsal and its files."""
