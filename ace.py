@@ -42,7 +42,10 @@ def direction(pooled: Tensor, repetition: Tensor, share: float = 1 / 3) -> Tenso
 
 
 def steer(d: Tensor, ace_lambda: float) -> Callable[[Tensor], Tensor]:
-    """Algorithm 1's subtraction, as a feedback hook: the same dose at every position and step."""
+    """Algorithm 1's subtraction, as a feedback hook: the same dose at every position and step.
+
+    For a dose that changes over time, return `flow_sc.Timed(lambda x_hat, t, step: ...)` instead.
+    """
     return lambda x_hat: x_hat - ace_lambda * d
 
 

@@ -1,163 +1,228 @@
-"""Speed and memory of the real steps, beside their plain forms.
+"""Measure the speed and memory of the real steps, beside their plain forms.
 
     python bench.py                      everything, at the papers' sizes
     python bench.py --only=sampling      one part
     python bench.py --preset=tiny        a quick look
 
-The cases of each part are warmed up, then timed in turn.
+The cases of each part are warmed up, and then timed in turn.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from statistics import median
-from typing import Any, Literal
+from typing import Literal
 
 import torch
+from torch import Tensor
 
-import config
 import families
 import flow_sc
-import train
 import usdm
-from support import cli, runtime
+from config import Common
+from families import elf, uniform
+from harness.run import Run
+from support import UserError, cli, flags, runtime
+from support.flags import Count
 from support.text.rows import Batch
 from support.weights.checkpoint import Checkpoint
 
+Case = Callable[[], object]
+
 
 @dataclass
-class Bench(config.Hardware):
+class BenchConfig(Common):
+    # The benchmark.
     only: str = "sampling,training,flow"  # the parts to run
     preset: Literal["tiny", "paper"] = "paper"  # the networks' sizes
-    batch_size: int = 0  # sequences; by default 8 on a GPU and 1 on a CPU
-    length: int = 512  # tokens per sequence
-    steps: int = 512  # of the ancestral run
-    repeats: int = 3  # timings of each case
+    batch_size: Count = 0  # rows; by default 8 on a GPU and 1 on a CPU
+    length: Count = 512  # tokens in a row
+    steps: Count = 512  # of the ancestral sampler
+    repeats: Count = 3  # timings of each case
 
-    POSITIVE = "batch_size length steps repeats"
 
-    def __post_init__(self) -> None:
-        self.place = runtime.pick_device(self.device)
-        self.batch_size = self.batch_size or (8 if self.place.type == "cuda" else 1)
-        self.precision = runtime.pick_precision(self.precision, self.place)  # type: ignore
-        self.mixed = runtime.autocast(self.place, self.precision)
+class Bench:
+    """Builds models with random weights, and times work on them."""
 
-    def run(self, loss: str, **flags: Any) -> tuple[train.Run, Batch]:
-        """Whole fives hold a flow's three roles in their true proportions."""
-        rows = 5 * -(-self.batch_size // 5) if loss == "flow" else self.batch_size
-        given = {"preset": self.preset, "loss": loss, "length": self.length, "batch_size": rows}
-        given |= {"precision": self.precision, "compile": self.compile is not False}
-        c = families.of(given).Settings.resolved(given | flags)
-        run = train.set_up(c, Checkpoint({}), self.place)
-        torch.nn.init.normal_(run.model.net.head.weight, std=0.02)  # zeros are not typical
-        x = torch.randint(c.vocab_size, (rows, c.length))
-        return run, Batch(x, x >= 0)
+    def __init__(self, options: BenchConfig) -> None:
+        self.options = options
+        self.device = runtime.pick_device(options.device)
+        self.precision = runtime.pick_precision(options.precision, self.device)
+        self.batch_size = options.batch_size or (8 if self.device.type == "cuda" else 1)
 
-    def race(self, *cases: Callable[[], Any]) -> list[list[float]]:
-        """Each round's timings. Taking turns spreads the machine's drift over all the cases."""
-        rounds = range(1 + self.repeats)
-        return [[runtime.seconds(case, self.place) for case in cases] for _ in rounds][1:]
+    def set_up(self, loss: str, rows: int, **settings: object) -> tuple[Run, Batch]:
+        """Build a model as train.py does, and a batch of random tokens for it."""
+        chosen = {
+            "preset": self.options.preset,
+            "loss": loss,
+            "length": self.options.length,
+            "batch_size": rows,
+            "precision": self.precision,
+            "compile": self.options.compile is not False,
+        }
+        config = families.of(chosen).settings(chosen | settings)
+        run = Run(config, Checkpoint({}), self.device)
+        torch.nn.init.normal_(run.model.net.head.weight, std=0.02)  # its zeros are not typical
+        x = torch.randint(config.vocab_size, (rows, config.length))
+        return run, Batch(x, torch.ones_like(x, dtype=torch.bool))
 
-    def backward(self, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
-        return lambda: self.mixed(loss)().backward()
+    def with_backward(self, loss: Callable[[], Tensor]) -> Case:
+        """Make a case of a loss's forward and backward passes."""
 
-    def peak(self, case: Callable[[], Any]) -> int:
-        """The most that the case's own tensors hold at once, in MB."""
-        if self.place.type == "cuda":
+        def case() -> None:
+            with runtime.autocast(self.device, self.precision):
+                value = loss()
+            value.backward()
+
+        return case
+
+    def race(self, *cases: Case) -> list[list[float]]:
+        """Time the cases in rounds. Taking turns spreads the machine's drift over all of them."""
+        rounds = []
+        for _ in range(1 + self.options.repeats):
+            rounds.append([runtime.seconds(case, self.device) for case in cases])
+        return rounds[1:]  # the first is the warm-up
+
+    def peak_megabytes(self, case: Case) -> int:
+        """Measure the most memory that a case's own tensors hold at once."""
+        if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             case()
-            return (torch.cuda.max_memory_allocated() - before) >> 20
+            return (torch.cuda.max_memory_allocated() - before) // 2**20
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             case()
-        events = sorted(profile.kineto_results.events(), key=lambda e: e.start_ns())  # type: ignore
-        return max(accumulate(e.nbytes() for e in events if e.name() == "[memory]")) >> 20
+        assert profile.kineto_results is not None
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+        return max(accumulate(changes)) // 2**20
 
 
 def compared(name: str, rounds: list[list[float]]) -> str:
-    ours, plain = map(median, zip(*rounds))
-    ratios = sorted(slow / fast for fast, slow in rounds)
-    spread = f"{median(ratios):.2f} [{ratios[0]:.2f}, {ratios[-1]:.2f}]"
-    return f"{name}: ours {ours:.3g} s, plain {plain:.3g} s, speed-up {spread}"
+    """Describe rounds of our time and the plain one: the medians, and the range of their ratio."""
+    ours = median(fast for fast, _ in rounds)
+    plain = median(slow for _, slow in rounds)
+    ratios = [slow / fast for fast, slow in rounds]
+    speed_up = f"{median(ratios):.2f} [{min(ratios):.2f}, {max(ratios):.2f}]"
+    return f"{name}: ours {ours:.3g} s, plain {plain:.3g} s, speed-up {speed_up}"
 
 
-def sampling(b: Bench) -> Iterator[str]:
-    """The trunk costs the same at every step. The lazy draw does not, so all of them are run."""
-    (_, _, model, _), (z, _) = b.run("duo", compile=False)
-    z = z.to(b.place)
-    trunk = partial(model.infer, z, torch.ones(len(z), device=b.place))
+def sampling(bench: Bench) -> Iterator[str]:
+    """Time a step of the lazy sampler against Eq. 4 at every position."""
+    run, batch = bench.set_up("duo", bench.batch_size, compile=False)
+    model = run.ema
+    steps = bench.options.steps
+    z = batch.x.to(bench.device)
+    generators = [runtime.seeded(index) for index in range(len(z))]
+
+    def trunk() -> Tensor:
+        return model.infer(z, torch.ones(len(z), device=bench.device))
+
+    # The trunk costs the same at every step. The lazy draw does not, so all of its steps are run.
     features = trunk()
-    generators = [runtime.seeded(i) for i in range(len(z))]
-    rest = model.head, z, model.config.vocab_size, b.steps, generators
-    rounds = b.race(
-        trunk,
-        lambda: deque(usdm.ancestral(lambda *_: features, *rest), 0),
-        lambda: usdm.ancestral_step(model.head(features), z, *torch.tensor([0.502, 0.5])),
-    )
-    yield compared("ancestral step", [[t + lazy / b.steps, t + dense] for t, lazy, dense in rounds])
+
+    def all_lazy_draws() -> None:
+        K = model.config.vocab_size
+        deque(usdm.ancestral(lambda z, sigma: features, model.head, z, K, steps, generators), 0)
+
+    def one_plain_draw() -> None:
+        usdm.ancestral_step(model.head(features), z, torch.tensor(0.502), torch.tensor(0.5))
+
+    rounds = []
+    for trunk_time, lazy_time, plain_time in bench.race(trunk, all_lazy_draws, one_plain_draw):
+        rounds.append([trunk_time + lazy_time / steps, trunk_time + plain_time])
+    yield compared("ancestral step", rounds)
 
 
-def token_cases(b: Bench, loss: str) -> list[Callable[[], None]]:
-    """Forward and backward with CTR-Reg: ours, and with all the logits at once."""
-    (model, _, eager, _), batch = b.run(loss, ctr_lambda=0.02, clean_stride=1)
-    ((_, noisy),) = model.micro_batches(batch, 0, 1)
-    x, ids, weights, alpha, *rest = noisy
-    eager.train().requires_grad_()
+def training_cases(bench: Bench, loss: str) -> tuple[Case, Case]:
+    """Make a training pass with CTR-Reg: ours, and an eager one that holds all the logits."""
+    run, batch = bench.set_up(loss, bench.batch_size, ctr_lambda=0.02, clean_stride=1)
+    eager = run.ema.train().requires_grad_()
+    noisy = run.model.corrupt(batch.x, batch.mask, step=0)
+    assert isinstance(eager, uniform.Uniform) and isinstance(noisy, uniform.Noisy)
 
-    def dense() -> torch.Tensor:
-        logits = eager.net.head(eager.net(ids, -alpha[:, 0].log(), weights))
-        return eager.token_loss(logits, x, ids[..., 0], alpha, *rest)[0].mean()  # type: ignore
+    def all_logits_at_once() -> Tensor:
+        logits = eager.net.head(eager.features_of(noisy))
+        return eager.token_loss(logits, noisy.x, noisy.z, noisy.alpha, noisy.dalpha, noisy.t)[
+            0
+        ].mean()
 
-    return [b.backward(lambda: model(noisy)["loss"]), b.backward(dense)]
-
-
-def training(b: Bench) -> Iterator[str]:
-    for loss in train.LOSSES:
-        yield compared(f"training {loss}", b.race(*(cases := token_cases(b, loss))))
-        yield "  memory: ours {:,} MB, plain {:,} MB".format(*map(b.peak, cases))
+    ours = bench.with_backward(lambda: run.model(noisy)["loss"])
+    return ours, bench.with_backward(all_logits_at_once)
 
 
-def every_row(model: Any, batch: Any) -> torch.Tensor:
-    """The flow's loss as ELF computes it: every pass and the head on every row, then masks."""
-    tokens, mask, roles, t, w, x, keep, *_ = batch  # with no encoder, the noise is the latents too
-    guided, decoding = (x.new_tensor([r == name for r in roles]) for name in ("guided", "decoder"))
-    inputs = t.lerp(decoding, decoding), w, decoding
-    t, w, guided, decoding = (v[:, None, None] for v in (t, w, guided, decoding))
-    keep = t.lerp(keep[..., None], decoding)
-    scale = torch.where(decoding > 0, model.config.decoder_noise, model.config.noise_scale)
-    z = keep * x + (1 - keep) * scale * x
+def training(bench: Bench) -> Iterator[str]:
+    """Time the chunked head under each of the three losses."""
+    for loss in uniform.LOSSES:
+        ours, plain = training_cases(bench, loss)
+        yield compared(f"training {loss}", bench.race(ours, plain))
+        sizes = bench.peak_megabytes(ours), bench.peak_megabytes(plain)
+        yield f"  memory: ours {sizes[0]:,} MB, plain {sizes[1]:,} MB"
+
+
+def on_every_row(model: elf.Flow, batch: elf.Noisy) -> Tensor:
+    """Compute the flow's loss as ELF's own code does: every pass on every row, and then masks."""
+    x = batch.eps  # with no encoder, the noise stands in for the latents too
+    is_guided = x.new_tensor([role == "guided" for role in batch.roles])[:, None, None]
+    is_decoder = torch.tensor([role == "decoder" for role in batch.roles], device=x.device)
+    t = batch.t.masked_fill(is_decoder, 1)
+    keep = torch.where(is_decoder[:, None], batch.keep, t[:, None])[..., None]
+    scale = torch.where(is_decoder, model.config.decoder_noise, model.config.noise_scale)
+    z = keep * x + (1 - keep) * scale[:, None, None] * batch.eps
+
+    def net(p: Tensor) -> tuple[Tensor, Tensor]:
+        return model.net(z, p, t, batch.w, is_decoder.to(x.dtype))
+
     with torch.no_grad():
-        unaided, _ = model.net(z, torch.zeros_like(z), *inputs)
-        aided, _ = model.net(z, unaided, *inputs)
-    x_hat, features = model.net(z, unaided * guided, *inputs)
-    target = x + guided * (1 - 1 / w) * (aided - unaided)
-    regression = ((x_hat - target) / (1 - t).clamp(min=flow_sc.MIN_GAP)).square().mean(-1)
-    decoded = -usdm.pick(model.net.head(features).float().log_softmax(-1), tokens)
-    return regression.lerp(decoded, decoding[..., 0])[mask].mean()
+        unaided, _ = net(torch.zeros_like(z))
+        aided, _ = net(unaided)
+    x_hat, features = net(is_guided * unaided)
+
+    target = x + is_guided * (1 - 1 / batch.w[:, None, None]) * (aided - unaided)
+    gap = (1 - t[:, None, None]).clamp(min=flow_sc.MIN_GAP)
+    flow_loss = ((x_hat - target) / gap).square().mean(-1)
+    decoder_loss = -usdm.pick(model.net.head(features).float().log_softmax(-1), batch.tokens)
+    return torch.where(is_decoder[:, None], decoder_loss, flow_loss)[batch.mask].mean()
 
 
-def flow(b: Bench) -> Iterator[str]:
-    """Both forms run eagerly, on fixed latents, so the ratio is the method's alone."""
-    (model, *_), batch = b.run("flow", compile=False)
-    ((_, noisy),) = model.micro_batches(batch, 0, 1)
-    cases: Any = (lambda: model(noisy)["loss"]), partial(every_row, model, noisy)
-    yield compared("training the flow", b.race(*map(b.backward, cases)))
+def flow(bench: Bench) -> Iterator[str]:
+    """Time the flow's training pass. Both forms are eager, so the ratio is the method's alone."""
+    rows = 5 * math.ceil(bench.batch_size / 5)  # whole fives hold the three roles in proportion
+    run, batch = bench.set_up("flow", rows, compile=False)
+    model = run.model
+    (part,) = model.micro_batches(model.corrupt(batch.x, batch.mask, step=0), batch, count=1)
+    noisy = part.noisy
+    assert isinstance(model, elf.Flow) and isinstance(noisy, elf.Noisy)
+    ours = bench.with_backward(lambda: model(noisy)["loss"])
+    plain = bench.with_backward(lambda: on_every_row(model, noisy))
+    yield compared("training the flow", bench.race(ours, plain))
+
+
+PARTS = {"sampling": sampling, "training": training, "flow": flow}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if "help" in (given := cli.parse(argv)):
-        return cli.usage(__doc__, Bench)
-    b = Bench(**cli.typed(given, Bench))
-    parts = {part.__name__: part for part in (sampling, training, flow)}
-    if not set(b.only.split(",")) <= parts.keys():
-        raise ValueError(f"--only={b.only}: give some of {','.join(parts)}")
-    card = torch.cuda.get_device_name() if b.place.type == "cuda" else b.place
-    print(f"{card}; torch {torch.__version__}; {b.precision}; {b.batch_size} x {b.length} tokens")
-    with runtime.training_mode(b.place, b.precision, flush_denormals=False):
-        for line in (line for name in b.only.split(",") for line in parts[name](b)):
-            print(line, flush=True)
+    """Read the flags, and print each part's timings as they come."""
+    given = flags.parse(argv)
+    cli.import_fork(given.get("fork"))
+    if given.pop("help", False):
+        flags.print_help(__doc__, BenchConfig())
+        return
+    options = BenchConfig(**flags.typed(given, BenchConfig))
+    names = options.only.split(",")
+    if not set(names) <= PARTS.keys():
+        raise UserError(f"--only={options.only}: give some of {','.join(PARTS)}")
+
+    bench = Bench(options)
+    card = torch.cuda.get_device_name() if bench.device.type == "cuda" else bench.device
+    shape = f"{bench.batch_size} x {options.length} tokens"
+    print(f"{card}; torch {torch.__version__}; {bench.precision}; {shape}")
+    with runtime.training_mode(bench.device, bench.precision, flush_denormals=False):
+        for name in names:
+            for line in PARTS[name](bench):
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,76 +1,205 @@
-"""Shrink a run to what is worth sharing: its averaged weights in float16, and no optimiser.
+"""Shrink a run to what is worth sharing: its EMA weights in float16, and no optimiser.
 
     python export.py --ckpt=out/tiny-flow --out=my-flow       a folder to upload to the hub
     python export.py --ckpt=out/tiny-flow --out=my-flow.pt    one file
 
-Either can be sampled, probed and fine-tuned, but not resumed. A flow's holds ACE's direction.
+An export can be sampled, probed and fine-tuned, but not resumed. It holds no path, no file name and
+no hash of your text: it is built from a list of what may go in.
 """
 
 import json
+import os
+import re
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from os.path import isabs
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from textwrap import indent
 
-import config
 import families
-import sample
+from config import AceSamplerConfig, Common, Config, LimitedCount
+from families import Family, Model, self_conditioned
+from families.elf import Flow
 from harness import prepare
-from support import cli
-from support.text import data
-from support.weights import checkpoint, released
+from support import UserError, cli, flags, hub
+from support.flags import Flags
+from support.text import corpus, data, overlap
+from support.weights import checkpoint, folder, masked_lm, sources
+from support.weights.checkpoint import Checkpoint
+
+SINGLE_FILE = (".pt", ".pth", ".ckpt", ".bin")
+CARD_ROWS = 128
+
+# Column names that say nothing about anybody's data. Any other is replaced.
+COMMON_COLUMNS = {
+    *("source", "question", "prompt", "input", "instruction", "problem"),
+    *("text", "answer", "completion", "output", "response", "target", "solution"),
+}
 
 
 @dataclass
-class Export(config.Hardware):
-    ckpt: str = ""  # a run folder, file, demo or hub id
+class ExportConfig(Common):
+    # The export.
+    ckpt: str = ""  # a run's folder, a file, a demo or a hub id
     out: str = ""  # a new folder, or a new .pt file
-    direction_samples: int = 400  # how many samples a flow's direction is estimated from
+    direction_samples: LimitedCount = AceSamplerConfig.direction_samples  # for a flow's direction
 
 
-def card(model: families.Family, settings: dict, name: str) -> str:
-    c = model.config = replace(model.config, eval_size=128)
-    bound = "Its likelihood is not measured: it is a flow, or its data was not at hand."
-    with suppress(ValueError, OSError):
-        at_hand = data.by_digest(model.stored.tokens) or not prepare.corpus(c, c.data).hubs
-        if "nll" in model.OFFERS and at_hand and (rows := prepare.run_rows(model)[2]):
-            bits = model.evaluate(rows, 0, draws=4)["bits_per_byte"]
-            bound = f"Its bound is {bits:.3f} bits per byte, on {len(rows.x)} held-out rows."
-    code = f"import nanodlm\n\nprint(nanodlm.load({name!r}).sample()[0].text)"
-    blocks = indent(f"{code}\n\n{json.dumps(settings, indent=1)}", "    ")
-    return f"---\nlibrary_name: nanodlm\n---\n# A nanoDLM model\n\n{bound}\n\n{blocks}\n"
+def is_on_hub(name: str) -> bool:
+    """Tell a hub id from a local model, whose path a checkpoint holds as an absolute one."""
+    return not os.path.isabs(name) and hub.HUB_ID.fullmatch(name) is not None
+
+
+def shared_settings(model: Model) -> Flags:
+    """Copy the settings that may be shared. Numbers may be; each text needs a rule of its own."""
+    config = model.config
+    shared: Flags = {}
+    for name, value in asdict(config).items():
+        if not isinstance(value, str):
+            shared[name] = value
+        elif name in flags.names_of(Config) or name == "direction":
+            shared[name] = ""
+        else:  # a family's choice among options, such as --size=B
+            is_a_word = re.fullmatch(r"\w*", value) and not os.path.exists(value)
+            shared[name] = value if is_a_word else ""
+
+    shared.update(preset=config.preset, loss=config.loss, device="auto", precision=config.precision)
+    is_built_in = config.tokenizer in ("gpt2", "chars", "bytes")
+    shared["tokenizer"] = config.tokenizer if is_built_in else "tokenizer.json"
+
+    is_public = corpus.is_public(config.data)
+    if is_public:
+        shared["data"] = config.data
+    if corpus.is_public(config.val_data):
+        shared["val_data"] = config.val_data
+    for name, generic in ("text_column", "text"), ("source_column", "source"):
+        column = asdict(config)[name]
+        shared[name] = column if is_public or not column or column in COMMON_COLUMNS else generic
+
+    if config.init_from in sources.DEMOS:
+        shared["init_from"] = config.init_from
+    elif config.init_from:
+        base = model.stored.base_model
+        shared["init_from"] = base if is_on_hub(base) else "a local model"
+    return shared
+
+
+def shared_history(model: Model) -> overlap.History:
+    """Identify any public text behind the weights. The user's own becomes "unknown"."""
+    history: overlap.History = []
+    for run in prepare.history(model):
+        if run and run.get("public"):
+            count, digest, opening = run["count"], run["digest"], run["opening"]
+            history.append({"count": count, "digest": digest, "opening": opening, "public": True})
+        else:
+            history.append(None)
+    return history
+
+
+def shared_checkpoint(model: Model, direction_samples: int) -> Checkpoint:
+    """Build the export. Whatever is not named here is left out."""
+    stored = model.stored
+    weights = {name: tensor.cpu().half() for name, tensor in model.net.state_dict().items()}
+    checkpoint.restore(model.net, weights, model.name)  # from here on, use the rounded weights
+
+    shared = Checkpoint(
+        config=shared_settings(model),
+        defaults=asdict(model.Settings()),
+        family=model.KIND,
+        schedule=model.schedule_values(),
+        base_model=stored.base_model if is_on_hub(stored.base_model) else "",
+        step=stored.step,
+        model=weights,
+        ema=weights,
+        loss=stored.loss,
+        tokens=stored.tokens if corpus.is_public(model.config.data) else "",
+        holds_out=stored.holds_out,
+        trained_on=shared_history(model),
+        vocabulary=stored.vocabulary,
+        answer_length=stored.answer_length,
+        projection=stored.projection,
+        attractor=stored.attractor,
+    )
+    if stored.backbone:
+        shared.backbone = masked_lm.architecture_only(stored.backbone)
+    if isinstance(model, Flow):
+        if stored.projection:
+            model.embeddings()  # this makes the table, so that no probe of the export needs T5
+        shared.table = stored.table
+        if not model.config.source_column:
+            batch_size = AceSamplerConfig.batch_size
+            shared.direction = self_conditioned.estimate(model, direction_samples, batch_size)
+    return shared
+
+
+def bound_sentence(model: Model) -> str:
+    """Measure a token model's bound on its validation text, if that is at hand."""
+    stored = model.stored
+    if not isinstance(model, Family) or not stored.tokens:
+        return ""
+    try:
+        if model.config.corpus(model.config.data).hubs and not data.by_digest(stored.tokens):
+            return ""  # that would take a download
+        tokens = prepare.training_tokens(model)
+        held_out = prepare.validation_rows(model, tokens, prepare.history(model), CARD_ROWS)
+    except (UserError, OSError):
+        return ""
+    bits = model.evaluate(held_out, step=0, draws=4)["bits_per_byte"]
+    return f"Its bound is {bits:.3f} bits per byte, on {len(held_out.counts)} held-out rows."
+
+
+def card(model: Model, shared: Checkpoint) -> str:
+    """Write the model card for the hub."""
+    metadata = ["library_name: nanodlm"]
+    paragraphs = ["# A nanoDLM model", bound_sentence(model)]
+    if shared.base_model:
+        metadata.append(f"base_model: {shared.base_model}")
+    if model.stored.base_model:
+        licence = hub.licence_of(model.stored.base_model)
+        base = shared.base_model or "a pretrained model"
+        if licence and re.fullmatch(r"[\w.-]+", licence):
+            metadata.append(f"license: {licence}")
+            paragraphs.append(f"It was made from {base}, whose licence is {licence}.")
+        else:
+            paragraphs.append(f"It was made from {base}, whose own licence applies.")
+
+    keywords = 'prompt="YOUR QUESTION"' if model.config.source_column else ""
+    code = [
+        "import nanodlm",
+        "",
+        'model = nanodlm.load("OWNER/NAME")  # the id of this model on the hub, or its folder',
+        f"print(model.sample({keywords})[0].text)",
+    ]
+    paragraphs.append(indent("\n".join(code), "    "))
+    paragraphs += ["Its settings:", indent(json.dumps(shared.config, indent=1), "    ")]
+    body = "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
+    return "\n".join(["---", *metadata, "---", body, ""])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if "help" in (given := cli.parse(argv)):
-        return cli.usage(__doc__, Export)
-    s = Export(**cli.typed(given, Export))
-    out = Path(s.out)
-    if not s.ckpt or out.is_file() or any(out.glob("*")) or out.suffix == ".safetensors":
-        raise ValueError("give --ckpt, and as --out a new .pt file, or a new or empty folder")
-    model = families.load(s.ckpt, s.device, s.precision)
-    steered = "flow" in model.OFFERS
-    cli.refuse_idle(given, {"direction_samples: to this model": not steered, "compile: here": True})
-    weights = {name: tensor.cpu().half() for name, tensor in model.net.state_dict().items()}
-    checkpoint.restore(model.net, weights, s.ckpt)  # d must be that of the rounded weights
-    if steered:
-        model.stored.direction = sample.estimate(model, s.direction_samples, 16)
-    if model.stored.projection:
-        model.embeddings()  # stored, so that no probe needs T5
-    settings = asdict(replace(model.config, out_dir=""))
-    for name in settings.keys() & {"data", "val_data", "init_from", "direction", "tokenizer"}:
-        # A file's name is shared, and not where it lies. With ./ it is never taken for one of ours.
-        paths = settings[name].split(",")
-        settings[name] = ",".join(f"./{Path(p).name}" if isabs(p) else p for p in paths)
-    stored = replace(model.stored, config=settings, model=weights, ema=weights, optimisers=[])
-    stored.defaults = asdict(type(model.config)())  # an older file's would hold its paths
-    if out.suffix in (".pt", ".pth", ".ckpt", ".bin"):
-        checkpoint.save(out, vars(stored))
+    """Read the flags, and write the export."""
+    given = flags.parse(argv)
+    cli.import_fork(given.get("fork"))
+    if given.pop("help", False):
+        flags.print_help(__doc__, ExportConfig(), first=["ckpt", "out"])
+        return
+    options = ExportConfig(**flags.typed(given, ExportConfig))
+    out = Path(options.out)
+    if not options.ckpt or out.is_file() or any(out.glob("*")) or out.suffix == ".safetensors":
+        raise UserError("give --ckpt, and as --out a new .pt file, or a new or empty folder")
+
+    model = families.load(options.ckpt, options.device, options.precision)
+    if options.compile:
+        model.speed_up()
+    shared = shared_checkpoint(model, options.direction_samples)
+    if out.suffix in SINGLE_FILE:
+        checkpoint.save(out, vars(shared))
     else:
-        released.write_folder(out, stored, model.tokenizer.pieces, card(model, settings, out.name))
+        folder.write(out, shared, model.tokenizer.pieces, card(model, shared))
+
     cli.say(f"wrote {out}")
+    for name in "source_column", "text_column":
+        if model.config.source_column and shared.config[name] != asdict(model.config)[name]:
+            cli.say(f"note: your column names are private, so the export's --{name} is generic")
 
 
 if __name__ == "__main__":

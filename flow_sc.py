@@ -21,11 +21,16 @@ from torch import Generator, Tensor
 # z, p, t, w, decoding -> x_hat, and the features that the vocabulary head reads
 Network = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
+# ELF's numbers. The flags take their defaults from here. A run stores the first three, and is
+# sampled with the values that it was trained with.
 NOISE_SCALE = 2.0  # the standard deviation of z at t = 0
-TIME_MEAN = -1.5  # of logit(t), in training and on the sampler's grid
+TIME_MEAN = -1.5  # the mean of logit(t), in training and on the sampler's grid
+DECODER_NOISE = 5.0  # the standard deviation of the noise under which the decoder learns
 TIME_STD = 0.8
-DECODER_NOISE = 5.0
 MIN_GAP = 0.05  # the floor on 1 - t, wherever it divides
+STEPS = 64
+GUIDANCE = 3.0  # the sampler's w
+CHURN = 1.0  # the sampler's gamma
 
 
 class Noise(NamedTuple):
@@ -43,7 +48,8 @@ def random_times(n: int, generator: Generator, mean: float = TIME_MEAN) -> Tenso
 
 
 def training_noise(shape: Sequence[int], generator: Generator, time_mean: float) -> Noise:
-    (B, L, _) = shape
+    """Draw everything random for latents of this shape."""
+    B, L, _ = shape
     device = generator.device
     u = torch.rand(B, generator=generator, device=device)
     return Noise(
@@ -90,6 +96,7 @@ def loss(
       decoder  sees x under noise that differs from token to token, and names the tokens
     `head_loss(features, tokens, mask)` applies the vocabulary head and sums `decoder_loss`.
     """
+    # Add noise. A flow row is a share t of x; a decoder row has its own share at each token.
     guided = roles.count("guided")
     flow = len(roles) - roles.count("decoder")
     decoding = torch.arange(len(x), device=x.device) >= flow
@@ -100,6 +107,7 @@ def loss(
     scale = torch.where(decoding, decoder_noise, noise_scale)[:, None, None]
     z = keep * x + (1 - keep) * scale * noise.eps
 
+    # Predict. A first pass, with no gradient, makes the feedback for the guided rows.
     p = torch.zeros_like(x)
     rows = slice(guided)
     if guided:
@@ -124,8 +132,13 @@ class Timed(NamedTuple):
 Feedback = Callable[[Tensor], Tensor] | Timed  # x_hat -> p
 
 
-def fed_back(feedback: Feedback, x_hat: Tensor, t: Tensor, step: int) -> Tensor:
-    return feedback.rule(x_hat, t, step) if isinstance(feedback, Timed) else feedback(x_hat)
+def fed_back(feedback: Feedback | None, x_hat: Tensor, t: Tensor, step: int) -> Tensor:
+    """Return what the next step reads: the estimate itself, or what a hook makes of it."""
+    if feedback is None:
+        return x_hat
+    if isinstance(feedback, Timed):
+        return feedback.rule(x_hat, t, step)
+    return feedback(x_hat)
 
 
 class State(NamedTuple):
@@ -133,8 +146,8 @@ class State(NamedTuple):
 
     t: Tensor
     z: Tensor
-    x_hat: Tensor
-    p: Tensor
+    x_hat: Tensor  # the network's estimate of the clean latents
+    p: Tensor  # what is fed back to the next step
 
 
 def time_grid(steps: int, generator: Generator, mean: float = TIME_MEAN) -> Tensor:
@@ -148,14 +161,14 @@ def sample(
     z: Tensor,
     times: Tensor,
     noise: Callable[[], Tensor],
-    w: float = 3.0,
-    gamma: float = 1.0,
-    feedback: Feedback = lambda x_hat: x_hat,
+    w: float = GUIDANCE,
+    gamma: float = CHURN,
+    feedback: Feedback | None = None,
 ) -> Iterator[State]:
     """Integrate from pure noise z along `times` (B, steps + 1), and yield each step's state.
 
-    `noise()` draws afresh from the law of the starting z. At gamma = 0 the path is fixed (the
-    ODE). Above 0, each step first goes back towards noise (the SDE).
+    `noise()` draws afresh from the distribution of the starting z. At gamma = 0 the path is fixed
+    (the ODE). Above 0, each step first goes back towards noise (the SDE).
     """
     p = torch.zeros_like(z)
     steps = times.shape[1] - 1
@@ -164,7 +177,7 @@ def sample(
     for step in range(steps):
         t = times[:, step, None, None]
         t_next = times[:, step + 1, None, None]
-        if gamma > 0 and step < steps - 1:
+        if gamma > 0 and step < steps - 1:  # go back a little, by mixing in fresh noise
             a = (1 - gamma * (t_next - t)).clamp(0, 1)
             z = a * z + (1 - a) * noise()
             t = a * t
@@ -180,6 +193,8 @@ def decoder_pass(net: Network, z: Tensor, w: float) -> Tensor:
     return net(z, torch.zeros_like(z), one, w * one, one)[1]
 
 
-def decode(net: Network, head: Callable[[Tensor], Tensor], z: Tensor, w: float = 3.0) -> Tensor:
+def decode(
+    net: Network, head: Callable[[Tensor], Tensor], z: Tensor, w: float = GUIDANCE
+) -> Tensor:
     """The likeliest token at each position. -> (B, L)."""
     return torch.stack([head(row).argmax(-1) for row in decoder_pass(net, z, w)])

@@ -14,8 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+Row = dict[str, Any]  # a row of a table: each column's name and value
 
 PAPER_BAR = 0.0192  # the paper's 95th percentile of seq-rep-4, over whole BBC articles
 MAUVE_MINIMUM = 20
@@ -31,13 +34,14 @@ def words(text: str) -> list[str]:
 
 def repeated_share(items: Sequence[Hashable], n: int) -> float:
     """The share of n-grams that repeat an earlier one; 0 if there are none."""
-    if (count := len(items) - n + 1) < 1:
+    grams = list(zip(*(items[start:] for start in range(n))))
+    if not grams:
         return 0.0
-    return (count - len(set(zip(*(items[i:] for i in range(n)))))) / count
+    return (len(grams) - len(set(grams))) / len(grams)
 
 
 def seq_rep(text: str, n: int = 4) -> float:
-    """Eq. 3."""
+    """Eq. 3: the share of a text's runs of n words that repeat an earlier one."""
     return repeated_share(words(text), n)
 
 
@@ -52,8 +56,8 @@ def entropy(tokens: Sequence[Hashable]) -> float:
     return sum(c / len(tokens) * math.log(len(tokens) / c) for c in Counter(tokens).values())
 
 
-def percentile_95(values: Any, axis: int | None = None) -> Any:
-    return np.percentile(values, 95, axis).tolist()
+def percentile_95(values: ArrayLike, axis: int | None = None) -> np.ndarray:
+    return np.percentile(np.asarray(values), 95, axis)
 
 
 def is_clean(text: str, bar: float = PAPER_BAR) -> bool:
@@ -80,11 +84,10 @@ def text_nll(
     `surprise` gives each token's -log p, for all but the first. A long text is read in windows
     that share one token. A batch has no more tokens than one window, which bounds its logits.
     """
-    pieces = [
-        (index, start, min(window, len(ids) - start))
-        for index, ids in enumerate(encoded)
-        for start in range(0, len(ids) - 1, window - 1)
-    ]
+    pieces = []  # each is a text's index, and a window's start and size
+    for index, ids in enumerate(encoded):
+        for start in range(0, len(ids) - 1, window - 1):
+            pieces.append((index, start, min(window, len(ids) - start)))
     pieces.sort(key=lambda piece: piece[2], reverse=True)
     totals = np.zeros((len(encoded), 2))
     while pieces:
@@ -108,9 +111,7 @@ def perplexity(totals: np.ndarray) -> float:
     return math.exp(ratio(totals))
 
 
-def estimate(
-    name: str, values: Any, statistic: Callable[[np.ndarray], Any] = np.mean
-) -> dict[str, Any]:
+def estimate(name: str, values: ArrayLike, statistic: Callable = np.mean) -> Row:
     """The statistic as `name`, and as `name_ci` its 95% bootstrap interval over whole rows."""
     values = np.asarray(values)
     generator = np.random.default_rng(0)
@@ -118,14 +119,22 @@ def estimate(
         return {name: float(statistic(values)) if len(values) else None, f"{name}_ci": None}
     picks = (generator.integers(len(values), size=(50, len(values))) for _ in range(20))
     if statistic in (np.mean, np.median, percentile_95):  # these take 50 resamples at a time
-        resampled = [statistic(values[pick], 1) for pick in picks]  # type: ignore[call-arg]
+        resampled = [statistic(values[pick], 1) for pick in picks]
     else:
         resampled = [[statistic(values[rows]) for rows in pick] for pick in picks]
     interval = np.percentile(resampled, [2.5, 97.5])
     return {name: float(statistic(values)), f"{name}_ci": interval.tolist()}
 
 
-def correlation(a: Any, b: Any, ranks: bool = False) -> float | None:
+def proportion(name: str, successes: int, count: int) -> Row:
+    """Give a share as `name`, and as `name_ci` Wilson's 95% interval, which holds at 0 and 1."""
+    z = 1.96
+    centre = (successes + z**2 / 2) / (count + z**2)
+    reach = z * math.sqrt(successes * (count - successes) / count + z**2 / 4) / (count + z**2)
+    return {name: successes / count, f"{name}_ci": [max(0, centre - reach), min(1, centre + reach)]}
+
+
+def correlation(a: list[float], b: list[float], ranks: bool = False) -> float | None:
     """Pearson's, or with `ranks` Spearman's. None if either side is constant."""
     if min(len(set(a)), len(set(b))) < 2:
         return None
@@ -142,7 +151,7 @@ def summary(
     bar: float = PAPER_BAR,
     totals: np.ndarray | None = None,
     n: int = 4,
-) -> dict[str, Any]:
+) -> Row:
     """The figures that belong together. `totals` is from `text_nll`; `rep` is seq-rep-n.
 
     Texts of under four words, or n, are `skipped` for entropy and repetition.
@@ -150,7 +159,7 @@ def summary(
     scored = [i for i, text in enumerate(texts) if len(words(text)) >= max(4, n)]
     clean = np.array([is_clean(text, bar) for text in texts], dtype=bool)
     repetition = np.array([seq_rep(texts[i], n) for i in scored])
-    row: dict[str, Any] = {"n": len(texts), "skipped": len(texts) - len(scored), "bar": bar}
+    row: Row = {"n": len(texts), "skipped": len(texts) - len(scored), "bar": bar}
     row |= estimate("entropy", [entropy(tokens[i]) for i in scored])
     row |= estimate("rep_mean", repetition)
     row |= estimate("rep_median", repetition, np.median)
@@ -203,16 +212,12 @@ def acceptability(texts: Iterable[str], judge: Callable[[list[str]], Tensor]) ->
     return float(torch.cat(verdicts).mean()) if verdicts else None
 
 
-def require_mauve_size(count: int) -> None:
-    if count < MAUVE_MINIMUM:
-        raise ValueError(f"MAUVE needs {MAUVE_MINIMUM} texts a side, and has {count}: give more")
-
-
 def mauve(features: Tensor, reference: Tensor, seeds: int = 5) -> tuple[float, float]:
     """MAUVE between two sets of text features: its mean and deviation over clusterings."""
     from mauve import compute_mauve
 
-    require_mauve_size(min(len(features), len(reference)))
+    if min(len(features), len(reference)) < MAUVE_MINIMUM:
+        raise ValueError(f"MAUVE needs {MAUVE_MINIMUM} texts a side: give more")
     sides = {"p_features": reference.numpy(), "q_features": features.numpy()}
     scores = [compute_mauve(**sides, seed=seed).mauve for seed in range(seeds)]
     return float(np.mean(scores)), float(np.std(scores))

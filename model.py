@@ -45,6 +45,12 @@ def unmixed(like: Tensor) -> torch.autocast:
     return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
+class Network(nn.Module):
+    """What every network here has: `forward` gives features, and `head` maps them to K logits."""
+
+    head: nn.Linear
+
+
 class ScalarEmbedding(nn.Module):
     """Sinusoids of a number, through an MLP. (B,) -> (B, 1, width), or (B, L) -> (B, L, width)."""
 
@@ -84,6 +90,7 @@ class DiTBlock(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, u: Tensor, cond: Tensor, angle: Tensor, mask: Tensor | None) -> Tensor:
+        """Apply attention and then an MLP to u (B, L, d). `cond` embeds the noise level."""
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(cond).chunk(6, -1)
         qkv = self.qkv(self.norm1(u) * (1 + scale1) + shift1)
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
@@ -94,8 +101,11 @@ class DiTBlock(nn.Module):
         return u + gate2 * self.dropout(self.down(hidden))
 
 
-class DiT(nn.Module):
-    """The network of SEDD, UDLM and DUO. The defaults have 169,625,681 parameters."""
+class DiT(Network):
+    """The network of SEDD, UDLM and DUO. `DiT()` has their 169,625,681 parameters.
+
+    train.py passes every size itself, so change those with its flags or in config.py.
+    """
 
     def __init__(
         self,
@@ -140,6 +150,7 @@ class DiT(nn.Module):
             for head, (q, k) in enumerate(zip(queries, keys)):
                 both_ways = (head // 2 + 1) * (-1) ** head  # 1, -1, 2, -2, ...
                 offset = torch.tensor([-1 - head if block.causal else both_ways])
+                # Make the query the key, turned by that offset: they then match at that distance.
                 for rows, angle in (q, angles(offset, half)[0]), (k, torch.zeros(half)):
                     wanted = torch.cat(rotate(fast, 0 * fast, angle))
                     rows += (wanted - rows @ constant).outer(constant / width)
@@ -197,6 +208,7 @@ class ELFBlock(nn.Module):
         self.down = nn.Linear(8 * width // 3, width)
 
     def forward(self, u: Tensor, angle: Tensor, mask: Tensor | None) -> Tensor:
+        """Apply attention and then an MLP to u (B, L, d)."""
         q, k, v = self.qkv(self.norm1(u)).unflatten(-1, (3, self.heads, -1)).unbind(2)
         q = self.q_norm(q.to(u.dtype)).to(v.dtype)
         k = self.k_norm(k.to(u.dtype)).to(v.dtype)
@@ -208,8 +220,11 @@ class ELFBlock(nn.Module):
         return u + self.down(F.silu(gate) * hidden)
 
 
-class ELF(nn.Module):
-    """One transformer that both denoises latents and decodes them. The defaults are ELF-B."""
+class ELF(Network):
+    """One transformer that both denoises latents and decodes them. `ELF()` is ELF-B.
+
+    train.py passes every size itself, so change those with its flags or in config.py.
+    """
 
     def __init__(
         self,

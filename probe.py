@@ -2,9 +2,11 @@
 
     python probe.py                                        list them
     python probe.py corruption --ckpt=out/a,out/b          compare checkpoints
+    python probe.py task --ckpt=out/a --sources=test.csv   score a model's answers
     python probe.py score --texts=samples.jsonl            score anybody's texts
 
-It prints a table, and writes the rows, the settings and a figure. NAME --help lists one's flags.
+A probe prints a table, and writes its rows, its settings and a figure. The experiments themselves
+are in probes/, and `python probe.py NAME --help` lists one's flags.
 """
 
 import importlib
@@ -16,50 +18,83 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import probes
-from probes import PROBES, READS, figures
-from probes.lab import Lab
-from support import cli, log
-from support.weights import checkpoint
+from config import UniformSamplerConfig
+from families.masked import MaskedSamplerConfig
+from families.paired import PairsSamplerConfig
+from probes import PROBES, Probe, Row, figures
+from probes.lab import FlowLab, Lab
+from probes.options import ProbeConfig
+from support import UserError, cli, files, flags
 
 for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ lists itself
     importlib.import_module(f"{probes.__name__}.{module.name}")
 
+# Together these hold every flag that one of our own probes reads.
+ALL_FLAGS = PairsSamplerConfig(), MaskedSamplerConfig(), UniformSamplerConfig(), ProbeConfig()
+
+
+def print_list() -> None:
+    print(cli.as_installed(__doc__))
+    for name, probe in PROBES.items():
+        print(f"{name:12}{probe.question}\n{'':12}[{probe.source}]")
+
+
+def refuse_unread_flags(name: str, probe: Probe, given: flags.Flags) -> None:
+    """Refuse a flag that only other probes have. The models check any that no probe knows."""
+    if probe.flags is None:
+        return
+    for settings in ALL_FLAGS:
+        unread = given.keys() & vars(settings).keys() - probe.flags
+        if unread:
+            raise UserError(f"{name} does not use --{min(unread)}: drop it, or see --help")
+
+
+def rows_of(probe: Probe, lab: Lab) -> list[Row]:
+    """Run a probe. One that takes a model beside the lab is run once for each model."""
+    if len(inspect.signature(probe.run).parameters) == 1:
+        return list(probe.run(lab))
+    rows = []
+    for model in lab.models:
+        rows += [{"ckpt": model.name} | row for row in probe.run(lab, model)]
+    return rows
+
 
 def main(argv: Sequence[str] | None = None) -> None:
-    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    questions = {key: str(p.run.__doc__).partition("\n")[0] for key, p in PROBES.items()}
-    if name in ("--help", "-h"):
-        entries = (f"{key:12}{questions[key]}\n{'':12}[{p.source}]" for key, p in PROBES.items())
-        return print(cli.hinted(__doc__), *entries, sep="\n")
-    if name not in PROBES:
-        raise ValueError(f"no probe {name!r}: the first argument is one of {', '.join(PROBES)}")
-    run, needs, _, panels = PROBES[name]
-    given = cli.parse(rest)
+    """Run the probe that the first argument names, and print and save what it finds."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = words.pop(0) if words and not words[0].startswith("-") else ""
+    given = flags.parse(words)
+    cli.import_fork(given.get("fork"))
     wants_help = given.pop("help", False)
-    if name in READS and (unread := given.keys() - READS[name].split()):
-        raise ValueError(f"{name} does not use --{min(unread)}: drop it, or see --help")
-    lab = Lab(needs, given)
+    if not name and given.keys() <= {"fork"}:
+        print_list()
+        return
+    if name not in PROBES:
+        raise UserError(f"no probe {name!r}: the first argument is one of {', '.join(PROBES)}")
+    probe = PROBES[name]
     if wants_help:
-        return cli.usage(inspect.getdoc(run), *lab.settings, only=READS.get(name, ""))
+        about = inspect.getdoc(probe.run)
+        flags.print_help(about, *ALL_FLAGS, first=["ckpt", "sources", "sweep"], only=probe.flags)
+        return
+    refuse_unread_flags(name, probe, given)
 
-    path = Path(lab.s.out_dir, name)
+    lab_class = FlowLab if probe.needs in ("flow", "feedback") else Lab
+    lab: Lab = lab_class(probe.needs, given)
+    path = Path(lab.options.out_dir, name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    if len(inspect.signature(run).parameters) == 1:
-        rows = list(run(lab))
-    else:
-        rows = [{"ckpt": model.name} | row for model in lab.models for row in run(lab, model)]
-    used = {m.name: {"step": m.stored.step, "weights": lab.digest(m)} for m in lab.models}
-    settings = {"format": 1, "probe": name, **vars(lab.s), "checkpoints": used}
+    rows = rows_of(probe, lab)
+
     try:
-        print(figures.table(rows), flush=True)
+        print(figures.table(rows, probe.shown), flush=True)
     finally:  # a closed pipe must not lose the files, nor a full disk the table
-        log.write(path.with_suffix(".jsonl"), rows)
-        checkpoint.write_text(path.with_suffix(".settings.json"), json.dumps(settings, indent=1))
+        files.write_rows(path.with_suffix(".jsonl"), rows)
+        settings = {"format": 1, "probe": name} | lab.settings_used()
+        files.write_text(path.with_suffix(".settings.json"), json.dumps(settings, indent=1))
     try:
-        figures.save(path.with_suffix(".png"), questions[name], rows, panels)
+        figures.save(path.with_suffix(".png"), probe.question, rows, probe.panels)
     except ModuleNotFoundError as error:
         cli.say(f"no figure: {cli.explanation(error)}")
-    cli.say(f"wrote {path}.*")
+    cli.say(f"wrote {path}.*; the .jsonl has every column")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ Head = Callable[[Tensor], Tensor]  # features (N, d) -> logits or log-scores (N,
 T_MIN = 1e-3  # training draws t from [T_MIN, 1]
 T_END = 1e-5  # sampling stops here, and the greedy tail stays here
 CHUNK = 2**22  # the most logits that a sampler holds at once
+LAZY = True  # whether `lazy_step` may skip the positions that Eq. 4 cannot move
 
 
 def log_linear(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,6 +58,9 @@ def corrupt(x: Tensor, alpha: Tensor, K: int, generator: Generator) -> Tensor:
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """values[index] at each position. (..., K), (...) -> (...)."""
+    if torch.compiler.is_compiling():
+        # A masked sum fuses with the rest of a loss. A gather's gradient needs a pass of its own.
+        return values.where(one_hot(index, values.shape[-1]), 0).sum(-1)
     return values.gather(-1, index[..., None])[..., 0]
 
 
@@ -65,7 +69,7 @@ def one_hot(index: Tensor, K: int) -> Tensor:
 
 
 def noised(p: Tensor, alpha: Tensor) -> Tensor:
-    """The paper's barred vectors: K times the law of z, when x has the law p. (..., K)."""
+    """The paper's barred vectors: K times the distribution of z, when that of x is p."""
     return torch.addcmul(1 - alpha[..., None], p.shape[-1] * alpha[..., None], p)
 
 
@@ -102,9 +106,12 @@ def duo_loss(logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor
     logits, alpha, dalpha = at_least_float32(logits, alpha, dalpha)
     K = logits.shape[-1]
     h = noised(logits.softmax(-1), alpha)
-    h_z, h_x = h.gather(-1, torch.stack([z, x], -1)).unbind(-1)  # one gather, so one gradient
+    h_z = pick(h, z)
+    h_x = pick(h, x)
     rho = odds(alpha, K)
-    spread = K * h_z.log() - h.log().sum(-1)
+    # Eq. 6 weights each token j by b[j] / b[z]. That is rho where z is clean. Where z is corrupted
+    # it is 1, except for 1 / rho at x. So both cases need only one sum over the K tokens:
+    spread = K * h_z.log() - h.log().sum(-1)  # the sum of log(h[z] / h[j])
     clean = rho * spread + (K - 1) * rho * rho.log() - K / (K * alpha + (1 - alpha))
     corrupted = spread + (1 / rho - 1) * (h_z / h_x).log() - rho.log() / rho - K / (1 - alpha)
     return -dalpha / (K * alpha) * (K / h_z + torch.where(z == x, clean, corrupted))
@@ -132,12 +139,15 @@ def steady_noise(
     the number of hits is drawn, stratified, in proportion to its likely cost, which the weight
     undoes. The mean over the draws of weight * loss is the bound.
     """
+    # List every pair of a time, on a fine grid, and a number of hits, with its true chance.
     t = T_MIN + (1 - T_MIN) * (torch.arange(1024).double() + 0.5) / 1024
-    (alpha, dalpha) = schedule(t)
+    alpha, dalpha = schedule(t)
     hits = torch.arange(L + 1)[:, None]
     chance = torch.distributions.Binomial(L, 1 - alpha).log_prob(hits).exp().flatten() / len(t)
+    # Guess each pair's loss. A poor guess would add variance, but never bias.
     cost = (0.1 - dalpha * (hits / L / (1 - alpha) + 0.02 / alpha)).flatten()
     for stratum in range(draws):
+        # Spread the rows evenly over this draw's slice of the pairs, and place each row's hits.
         u = (torch.randperm(B, generator=generator) + torch.rand(B, generator=generator)) / B
         pair = draw(chance * cost, (stratum + u) / draws)
         hit = torch.rand(B, L, generator=generator).argsort() < hits[pair // len(t)]
@@ -151,7 +161,7 @@ def reverse_step(ratio: Tensor, z: Tensor, k: Tensor) -> Tensor:
 
 
 def posterior(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
-    """Eq. 4, as a product: the law of the token at the earlier time s, given z at t. (..., K)."""
+    """Eq. 4: the distribution of the token at the earlier time s, given z at t. (..., K)."""
     logits, alpha_s, alpha_t = at_least_float32(logits, alpha_s, alpha_t)
     p = logits.softmax(-1)
     ratio = noised(p, alpha_s) / pick(noised(p, alpha_t), z)[..., None]
@@ -168,7 +178,7 @@ def score_posterior(log_score: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tens
 
 
 def sharpen(logits: Tensor, temperature: float = 1.0, top_p: float = 1.0) -> Tensor:
-    """Temperature, then the nucleus, which keeps the token that crosses top_p."""
+    """Apply a temperature, where 0 is the argmax, and keep the likeliest tokens up to top_p."""
     if temperature != 1:
         logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)
     if top_p < 1:
@@ -200,10 +210,12 @@ def draw(weights: Tensor, u: Tensor) -> Tensor:
 def ancestral_step(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
     """The plain step from t to s, as DUO takes it: Eq. 4 at every position, then a draw.
 
-    The sampler takes `lazy_step` in its place.
+    This is the form to read, but sample.py does not call it: `ancestral` takes `lazy_step`, which
+    draws from the same distribution faster. To change where tokens move, edit `posterior`, which
+    both call. If your edit makes tokens move more often, also set LAZY to False, above.
     """
-    law = posterior(as_float64(logits), z, alpha_s, alpha_t)
-    return (law / -torch.rand_like(law).log()).argmax(-1)  # the winner of K exponential clocks
+    p = posterior(as_float64(logits), z, alpha_s, alpha_t)
+    return (p / -torch.rand_like(p).log()).argmax(-1)  # the winner of K exponential clocks
 
 
 def lazy_step(
@@ -216,15 +228,17 @@ def lazy_step(
     K: int,
     scores: bool = False,
 ) -> Tensor:
-    """The same step in law, sped up: it computes logits only where a token could move.
+    """The same step, sped up: it computes logits only where a token could move.
 
     Whatever the network says, Eq. 4 leaves a token alone with probability 1 - reach or more. So a
     position whose uniform u is above `reach` stays, and the others draw from what is left of the
     posterior. Free scores obey no such bound. u (the shape of z) and the alphas are float64 on
     the CPU, so a GPU is never asked how many positions there are.
     """
-    reach = 1.0 if scores else float((1 - alpha_t / alpha_s) / (1 - alpha_t))
-    law = score_posterior if scores else posterior
+    reach = 1.0
+    if LAZY and not scores:
+        reach = float((1 - alpha_t / alpha_s) / (1 - alpha_t))
+    rule = score_posterior if scores else posterior
     features = features.flatten(0, -2)
     old = z.flatten()
     u = u.flatten()
@@ -234,7 +248,8 @@ def lazy_step(
         rows = to_device(rows, z.device)
         logits = as_float64(head(features[rows]))
         shown = to_device(old[rows], logits.device)
-        weights = law(logits, shown, *(to_device(a, logits.device) for a in (alpha_s, alpha_t)))
+        alphas = to_device(alpha_s, logits.device), to_device(alpha_t, logits.device)
+        weights = rule(logits, shown, *alphas)
         # The positions left out have already spent 1 - reach of the chance to stay.
         weights.scatter_add_(-1, shown[:, None], torch.full_like(weights[:, :1], reach - 1))
         new[rows] = draw(weights, to_device(quantile, logits.device)).to(z.device)
@@ -294,6 +309,7 @@ def predict(
     best = []
     for rows, shown in zip(features.flatten(0, -2).split(size), z.view(-1, 1).split(size)):
         logits = head(rows).float()
+        # A score is a ratio to the displayed token, whose own log-score is therefore 0.
         own = torch.zeros_like(logits[:, :1]) if scores else logits.gather(-1, shown)
         best.append(logits.scatter(-1, shown, own + bonus).argmax(-1))
     return torch.cat(best).view_as(z)
@@ -343,14 +359,14 @@ def corrector(
 ) -> Iterator[Tensor]:
     """Gibbs steps: redraw every stride-th token from `logits(z, places)`, and yield z each pass.
 
-    The NELBO's best network gives each token's law given the others, so redrawing one token from it
-    leaves the law of the text as it is. That is shown, with a corrector, in "Uniform Diffusion
-    Models Revisited" (Gourevitch et al.). Tokens a few places apart are nearly as safe.
+    The NELBO's best network gives each token's distribution given the others, so redrawing one
+    token from it leaves the distribution of texts as it is ("Uniform Diffusion Models Revisited",
+    Gourevitch et al.). Redrawing tokens a few places apart is nearly as safe.
     """
     for index in range(passes):
         at = slice(index % stride, None, stride)
         z = z.clone()
-        law = as_float64(logits(z, at)).softmax(-1)
-        new = draw(law, to_device(uniforms(generators, law.shape[1]), law.device)).to(z.device)
+        p = as_float64(logits(z, at)).softmax(-1)
+        new = draw(p, to_device(uniforms(generators, p.shape[1]), p.device)).to(z.device)
         z[:, at] = z[:, at].where(given[:, at], new)
         yield z

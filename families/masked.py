@@ -7,59 +7,69 @@ Time runs from t = 0 (clean) to t = 1 (all masks). Here a mask is -1, and the ne
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
 
+import confidence
 import usdm
-from config import TokenSampler
-from families import Family
-from model import zeroed
+from config import TokenSamplerConfig
+from families.base import FAMILIES
+from families.tokens import Family
+from model import Network, zeroed
 from support import runtime
+from support.flags import Flags
+
+MASK = -1
+SURENESS = {"confidence": confidence.top_probability, "margin": confidence.margin}
 
 
 def token_loss(logits: Tensor, x: Tensor) -> Tensor:
+    """Return the cross-entropy of each clean token."""
     return -usdm.pick(logits.float().log_softmax(-1), x)
 
 
 def weights(z: Tensor, t: Tensor) -> Tensor:
     """The NELBO is the cross-entropy at the masks, times -dalpha / (1 - alpha), which is 1 / t."""
-    return (z < 0) / t[:, None]
+    return torch.where(z == MASK, 1 / t[:, None], 0)
 
 
-def drawn(logits: Tensor, s: TokenSampler, u: Tensor) -> Tensor:
-    """A token for each of logits (N, K), at the quantiles u (N,). On the CPU."""
-    law = usdm.as_float64(usdm.sharpen(logits, s.temperature, s.top_p)).softmax(-1)
-    return usdm.draw(law, u.to(law.device)).cpu()
+def drawn(logits: Tensor, s: TokenSamplerConfig, u: Tensor) -> Tensor:
+    """Draw a token for each of logits (N, K), at the quantiles u (N,). The result is on the CPU."""
+    p = usdm.as_float64(usdm.sharpen(logits, s.temperature, s.top_p)).softmax(-1)
+    return usdm.draw(p, u.to(p.device)).cpu()
 
 
 class Noisy(NamedTuple):
-    x: Tensor
-    z: Tensor
-    t: Tensor
+    x: Tensor  # clean tokens (B, L)
+    z: Tensor  # the same, with masks
+    t: Tensor  # (B,)
+
+
+@dataclass
+class MaskedSamplerConfig(TokenSamplerConfig):
+    # Which masks open first.
+    order: Literal["random", "confidence", "margin", "entropy"] = "random"  # for pairs, confidence
+    entropy_bound: float | None = None  # open at once as many as this bound, in nats, allows
 
 
 class Masked(Family):
     KIND = "masked"
-
-    def network(self, **changes: Any) -> nn.Module:
-        net = super().network(vocab_size=self.config.vocab_size + 1, **changes)
-        net.head = zeroed(nn.Linear(self.config.width, self.config.vocab_size))  # never the mask
-        return net
-
-    def shown(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        z = z.where(z >= 0, self.config.vocab_size).to(self.device)
-        return z, torch.zeros(len(z), device=z.device)
-
-    def noised(self, x: Tensor, hit: Tensor, generator: Generator) -> Tensor:
-        return x.masked_fill(hit, -1)
+    Sampler: type[MaskedSamplerConfig] = MaskedSamplerConfig
 
     def corrupt(self, x: Tensor, mask: Tensor, step: int) -> Noisy:
-        t = usdm.stratified_times(len(x), generator := self.generator(step))
-        hit = torch.rand(x.shape, generator=generator) >= self.schedule(t)[0][:, None]
+        """Draw a time for each row, and mask that share of its tokens."""
+        generator = self.generator(step)
+        t = usdm.stratified_times(len(x), generator)
+        alpha, _ = self.schedule(t)
+        hit = torch.rand(x.shape, generator=generator) >= alpha[:, None]
         return Noisy(x, self.noised(x, hit, generator), t)
+
+    def noised(self, x: Tensor, hit: Tensor, generator: Generator) -> Tensor:
+        return x.masked_fill(hit, MASK)
 
     def forward(self, batch: Noisy) -> dict[str, Tensor]:
         x, z, t = batch
@@ -67,17 +77,86 @@ class Masked(Family):
         return {"loss": self.head_loss(token_loss, features, x, weight=weights(z, t) / x.numel())}
 
     def token_nll(self, x: Tensor, z: Tensor, t: Tensor) -> Tensor:
-        return weights(z, t) * self.each_token(token_loss, self.infer(*self.shown(z)), x)
+        features = self.infer(*self.shown(z))
+        return weights(z, t) * self.each_token(token_loss, features, x, where=z == MASK)
 
-    def generate(self, s: TokenSampler, indices: range, feedback: None = None) -> Iterator[Tensor]:
-        """Which masks open does not depend on the network, so it runs only where one does."""
-        generators = [runtime.seeded(s.seed, i) for i in indices]
+    def network(self, **changes: Any) -> Network:
+        """The network reads K tokens and the mask, and writes only the K."""
+        K = self.config.vocab_size
+        net = super().network(vocab_size=K + 1, **changes)
+        net.head = zeroed(nn.Linear(net.head.in_features, K))
+        return net
+
+    def shown(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Make the network's inputs: the tokens, and a noise level that is always 0."""
+        tokens = z.masked_fill(z == MASK, self.config.vocab_size).to(self.device)
+        return tokens, torch.zeros(len(z), device=self.device)
+
+    def logits(self, z: Tensor, t: float = 0.0) -> Tensor:
+        return self.head(self.infer(*self.shown(z)))
+
+    def sampler_defaults(self, flags: Flags) -> Flags:
+        """The entropy bound has its own order, and a question wants the surest token first."""
+        defaults = super().sampler_defaults(flags)
+        if flags.get("entropy_bound") is not None:
+            defaults["order"] = "entropy"
+        elif self.config.source_column:
+            defaults["order"] = "confidence"
+        return defaults
+
+    def generate(
+        self, s: MaskedSamplerConfig, indices: range, feedback: None = None
+    ) -> Iterator[Tensor]:
+        """Start from masks, and yield the tokens after each step has opened some."""
+        generators = [runtime.seeded(s.seed, index) for index in indices]
         z = self.templates(s, indices)
+        if s.order == "random" and s.entropy_bound is None:
+            return self.open_at_random(s, z, generators)
+        return self.open_in_order(s, z, generators)
+
+    def open_at_random(
+        self, s: MaskedSamplerConfig, z: Tensor, generators: list[Generator]
+    ) -> Iterator[Tensor]:
+        """Reverse the noise exactly. The network runs only on the rows where a mask opens."""
         alphas, _ = self.schedule(torch.linspace(1, 0, self.total_steps(s) + 1).double())
         for alpha_t, alpha_s in pairwise(alphas):
-            u, v = usdm.uniforms(generators, 2, z.shape[1]).unbind(1)
-            opening = (z < 0) & (u < (alpha_s - alpha_t) / (1 - alpha_t))
-            if (rows := opening.any(1)).any():
+            u, quantiles = usdm.uniforms(generators, 2, z.shape[1]).unbind(1)
+            opening = (z == MASK) & (u < (alpha_s - alpha_t) / (1 - alpha_t))
+            rows = opening.any(1)
+            if rows.any():
                 features = self.infer(*self.shown(z[rows]))[opening[rows]]
-                z = z.masked_scatter(opening, drawn(self.head(features), s, v[opening]))
+                z = z.masked_scatter(opening, drawn(self.head(features), s, quantiles[opening]))
             yield z
+
+    def open_in_order(
+        self, s: MaskedSamplerConfig, z: Tensor, generators: list[Generator]
+    ) -> Iterator[Tensor]:
+        """Open the masks that the network is surest of first. See confidence.py."""
+        for steps_left in range(self.total_steps(s), 0, -1):
+            u, quantiles = usdm.uniforms(generators, 2, z.shape[1]).unbind(1)
+            rows = (z == MASK).any(1)  # a finished row needs no more passes
+            if rows.any():
+                masks = z[rows] == MASK
+                features = self.infer(*self.shown(z[rows]))
+                where = masks.to(self.device)
+                entropy = self.each_token(confidence.entropy, features, where=where).cpu()
+                if s.order == "random":
+                    sureness = u[rows]
+                elif s.order == "entropy":
+                    sureness = -entropy
+                else:
+                    sureness = self.each_token(SURENESS[s.order], features, where=where).cpu()
+
+                # Open enough to finish on time, and more if the entropy bound allows.
+                count = (masks.sum(1) / steps_left).ceil()
+                chosen = confidence.surest(sureness, masks, count)
+                if s.entropy_bound is not None:
+                    chosen |= confidence.within_bound(entropy, masks, s.entropy_bound, sureness)
+                opening = torch.zeros_like(z, dtype=torch.bool)
+                opening[rows] = chosen
+                logits = self.head(features[chosen])
+                z = z.masked_scatter(opening, drawn(logits, s, quantiles[opening]))
+            yield z
+
+
+FAMILIES["masked"] = Masked

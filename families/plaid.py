@@ -4,7 +4,6 @@ The notation is langflow.py's. The weights keep their authors' names.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +11,9 @@ from torch import Tensor, nn
 
 import flow_sc
 import usdm
-from families.langflow import LangFlow, read_out
-from model import angles, attend, rotate
+from families.base import FAMILIES
+from families.langflow import LangFlow, alpha_and_sigma, read_out
+from model import Network, angles, attend, rotate
 
 TEMPERATURE = 0.9  # divides the predicted noise
 BASE_WIDTH = 256  # muP divides the read-out by the width over this
@@ -32,6 +32,7 @@ class Block(nn.Module):
         self.fc2 = nn.Linear(4 * width, width, bias=False)
 
     def forward(self, u: Tensor, angle: Tensor) -> Tensor:
+        """Apply attention and then an MLP to u (B, L, d)."""
         q, k, v = self.attn_qkv(self.rmsnorm1(u)).unflatten(-1, (3, self.heads, -1)).unbind(2)
         half = q.shape[-1] // 2
         q, k = (torch.cat(rotate(h[..., :half], h[..., half:], angle), -1) for h in (q, k))
@@ -39,7 +40,7 @@ class Block(nn.Module):
         return u + self.gain * self.fc2(F.gelu(self.fc1(self.rmsnorm2(u)), approximate="tanh"))
 
 
-class Network(nn.Module):
+class PlaidNetwork(Network):
     def __init__(self, vocab_size: int, width: int, depth: int, heads: int, channels: int) -> None:
         super().__init__()
         self.head_width = width // heads
@@ -57,49 +58,73 @@ class Network(nn.Module):
         return F.normalize(self.matrix, dim=-1)
 
     def forward(self, z: Tensor, p: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+        """Map noisy embeddings z and feedback p (B, L, C) to the estimate and the tokens."""
         channels = z.shape[-1]
         level = gamma[:, None, None]
         with torch.autocast(z.device.type, enabled=False):
-            spread = ((-level).sigmoid() / channels + level.sigmoid()).sqrt()
+            # Scale z and p to unit variance, and add sinusoids of the noise level.
+            z_std = ((-level).sigmoid() / channels + level.sigmoid()).sqrt()
+            u = self.input_linear(z / z_std) + self.selfcond_linear(p * channels**0.5)
             phase = level * torch.linspace(-5, 5, 32, device=z.device).exp()
-            u = self.input_linear(z / spread) + self.selfcond_linear(p * channels**0.5)
             u = u + self.gamma_linear(torch.cat([phase.sin(), phase.cos()], -1))
         angle = angles(torch.arange(u.shape[1], device=u.device), self.head_width // 2)[:, None]
         for block in self.blocks:
             u = block(u, angle)
-        return read_out(self, self.output_norm(u) * (BASE_WIDTH / u.shape[-1]), z, gamma)
+        features = self.output_norm(u) * (BASE_WIDTH / u.shape[-1])
+        return read_out(self.head, self.table(), features, z, gamma)
 
     def gamma(self, t: Tensor) -> Tensor:
-        """The learnt, rising schedule, in float64 on the CPU. Here t = 1 is noise."""
+        """Evaluate the learnt schedule, in float64 on the CPU. Here t = 1 is noise."""
         w = {name: value.cpu().double() for name, value in self.schedule.items()}
+        # An MLP with positive weights can only rise. It is rescaled to run between two bounds.
         times = torch.cat([t.new_tensor([0, 1]), t])[:, None]
-        raw = ((times - 0.5) * F.softplus(w["W1"].T) + w["b1"]).tanh() @ F.softplus(w["W2"][0])
-        return w["gamma_0"].lerp(w["gamma_1"], (raw[2:] - raw[0]) / (raw[1] - raw[0]))
+        hidden = ((times - 0.5) * F.softplus(w["W1"].T) + w["b1"]).tanh()
+        raw = hidden @ F.softplus(w["W2"][0])
+        share = (raw[2:] - raw[0]) / (raw[1] - raw[0])
+        return w["gamma_0"].lerp(w["gamma_1"], share)
 
 
 class Plaid(LangFlow):
     STEPS = 4096
+    net: PlaidNetwork  # type: ignore[assignment]
 
-    def network(self, **changes: Any) -> nn.Module:
-        c = self.config
-        return Network(c.vocab_size, c.width, c.depth, c.heads, c.channels)
+    def network(self) -> PlaidNetwork:
+        config = self.config
+        sizes = config.vocab_size, config.width, config.depth, config.heads, config.channels
+        return PlaidNetwork(*sizes)
 
-    def descend(self, noise: Callable, steps: int, feedback: Any, hold: Callable) -> Iterator:
-        """Ancestral steps, in float64. The last only refines p. A state's t is its gamma."""
-        shown = noise()
+    def descend(
+        self,
+        noise: Callable[[], Tensor],
+        steps: int,
+        feedback: flow_sc.Feedback | None,
+        hold: Callable[[Tensor], Tensor],
+    ) -> Iterator[flow_sc.State]:
+        """Take ancestral steps, in float64. The last only refines p. A state's t is its gamma."""
+        shown = noise()  # z in float32, as the network sees it
         z = usdm.as_float64(shown)
         p = torch.zeros_like(shown)
         times = torch.linspace(1, 0, steps, dtype=torch.float64)
-        for step, (now, then) in enumerate(zip(*map(self.net.gamma, (times, times - 1 / steps)))):
-            gamma = p.new_full((len(p),), float(now))
-            x_hat = hold(self.infer(shown, p, gamma)[0])
+        gammas = self.net.gamma(times)
+        next_gammas = self.net.gamma(times - 1 / steps)
+
+        for step, (gamma, next_gamma) in enumerate(zip(gammas, next_gammas)):
+            level = p.new_full((len(p),), float(gamma))
+            x_hat = hold(self.infer(shown, p, level)[0])
             if step < steps - 1:
-                alpha = (-now).sigmoid().sqrt()
-                next_alpha = (-then).sigmoid().sqrt()
-                cooled = (z - (z - alpha * usdm.as_float64(x_hat)) / TEMPERATURE) / alpha
-                renewed = -(then - now).expm1()  # the share of z that this step replaces
-                z = next_alpha * (z / alpha).lerp(hold(cooled), renewed)
-                z = z + (renewed * then.sigmoid()).sqrt() * usdm.as_float64(noise())
+                alpha, _ = alpha_and_sigma(gamma)
+                next_alpha, _ = alpha_and_sigma(next_gamma)
+                # Temperature scales the noise that the estimate implies, and so the estimate.
+                implied_noise = z - alpha * usdm.as_float64(x_hat)
+                tempered = (z - implied_noise / TEMPERATURE) / alpha
+                # Replace a share of z with that estimate, and add as much fresh noise as is due.
+                renewed = -(next_gamma - gamma).expm1()
+                z = next_alpha * (z / alpha).lerp(hold(tempered), renewed)
+                z = z + (renewed * next_gamma.sigmoid()).sqrt() * usdm.as_float64(noise())
                 shown = z.float().to(p.device)
-            p = flow_sc.fed_back(feedback, x_hat, p.new_full((len(p), 1, 1), step / steps), step)
-            yield flow_sc.State(gamma, shown, x_hat, p)
+            progress = p.new_full((len(p), 1, 1), step / steps)
+            p = flow_sc.fed_back(feedback, x_hat, progress, step)
+            yield flow_sc.State(level, shown, x_hat, p)
+
+
+FAMILIES["plaid"] = Plaid

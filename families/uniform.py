@@ -1,9 +1,19 @@
-"""Uniform-state diffusion: joins usdm.py, ctr_reg.py and curriculum.py to the scripts."""
+"""Uniform-state diffusion, with CTR-Reg: the model of "Know When to Hold 'em".
+
+The maths is in usdm.py and ctr_reg.py. This file joins it to a network and to the flags, in order:
+
+    1. the objective   `token_loss` is Eq. 9: the diffusion loss, plus CTR-Reg's penalty
+    2. a training step `corrupt` adds noise, and `forward` predicts and scores
+    3. sampling        `generate` walks from noise to text
+    4. validation, mending a text, and the settings
+
+Shapes: clean tokens x and noisy tokens z are (B, L). Time t runs from 0 (clean) to 1 (noise), and
+alpha is the chance that a token has survived until then.
+"""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -11,296 +21,433 @@ from torch import Generator, Tensor
 import ctr_reg
 import curriculum
 import usdm
-from config import DiTConfig, Fresh, TokenSampler
-from families import FAMILIES, Family
-from support import runtime
-from support.cli import Flags
-from support.text.rows import HeldOut
+from config import TINY_SEDD, Config, UniformConfig, UniformSamplerConfig
+from families.base import FAMILIES
+from families.tokens import Family
+from support import UserError, runtime
+from support.files import Row
+from support.flags import Flags
+from support.text import prompts
+from support.text.rows import Batch, HeldOut
 from support.text.tokenizer import GPT2_VOCAB
 
-LOSSES: dict[str, Callable[..., Tensor]] = {  # --loss -> one value per token
+# What --loss chooses. To add a loss, list it here. To give it a noise schedule, list that under the
+# same name; otherwise it has DUO's.
+LOSSES: dict[str, Callable[..., Tensor]] = {
     "nelbo": usdm.nelbo_loss,
-    "duo": usdm.duo_loss,
+    "duo": usdm.duo_loss,  # the default
     "sedd": usdm.sedd_loss,
 }
-SCHEDULES: dict[str, usdm.Schedule] = {"sedd": usdm.geometric}  # by --loss; else log-linear
-POLISHING = 0.98  # the alpha that the corrector tells the network
+SCHEDULES: dict[str, usdm.Schedule] = {
+    "nelbo": usdm.log_linear,
+    "duo": usdm.log_linear,
+    "sedd": usdm.geometric,
+}
 
-
-def schedule_for(c: DiTConfig) -> usdm.Schedule:
-    return SCHEDULES.get(c.loss, usdm.log_linear)
-
-
-@dataclass
-class UniformConfig(DiTConfig):
-    ctr_lambda: Fresh[float] = 0.0  # the weight of CTR-Reg; the paper uses 0.02
-    ctr_scale: Fresh[float] = 1.0  # multiplies --ctr_lambda; for tiny, 50257 / K, but not for sedd
-    ctr_gate: Fresh[bool] = False  # weight the penalty by 1 - t, and by 0 from t = 0.5
-    curriculum: Fresh[bool] = False  # DUO's Gaussian one; on for --preset=paper --loss=duo
-    curriculum_steps: Fresh[int] = 0  # how long the curriculum lasts; by default half of the run
-    time_bell: Fresh[float] = 0.0  # from 1, train mostly on middling noise; higher is cleaner
-    clean_stride: Fresh[int] = 1  # on a CPU, score one clean position in this many
-
-    @classmethod
-    def recipe(cls, given: Flags) -> Flags:
-        recipe = super().recipe(given)
-        c = cls(**recipe | given)
-        if c.preset == "tiny":
-            least = 1 if c.tokenizer == "gpt2" else 2048  # among a few letters, none is implausible
-            scale = GPT2_VOCAB / max(c.vocab_size, least)
-            recipe |= {"time_bell": 4.0, "clean_stride": 2, "ctr_scale": scale}
-        if c.preset == "tiny" and c.loss == "sedd":  # for the scale, see ctr_reg.py
-            recipe |= {"time_bell": 1.0, "unigram_init": False, "ctr_scale": 1.0}
-        usual = (c.preset, c.loss, c.init_from) == ("paper", "duo", "") and "duo" not in SCHEDULES
-        usual &= c.vocab_size > curriculum.TOP_K
-        on = given.get("curriculum", usual or c.curriculum_steps > 0)
-        return recipe | {"curriculum": on, "curriculum_steps": on * (c.max_steps // 2)}
-
-    def validate(self) -> None:
-        super().validate()
-        if self.loss not in LOSSES and self.loss not in FAMILIES:
-            raise ValueError(f"no --loss={self.loss}: give {', '.join(LOSSES)}, flow, masked or ar")
-        if self.curriculum and self.vocab_size <= curriculum.TOP_K:
-            raise ValueError("the curriculum needs over 4 tokens: drop --curriculum")
-
-    def idle(self) -> dict[str, bool]:
-        eager_cpu = runtime.pick_device(self.device).type == "cpu" and not self.compile
-        return super().idle() | {
-            "ctr_scale ctr_gate: without --ctr_lambda": not self.ctr_lambda,
-            "curriculum_steps: without --curriculum": not self.curriculum,
-            "clean_stride: unless a CPU trains, without --compile": not eager_cpu,
-        }
-
-    def notes(self) -> list[str]:
-        notes = []
-        if self.ctr_lambda:
-            factors = f"ctr_lambda {self.ctr_lambda} x ctr_scale {self.ctr_scale:.4g}"
-            gate = ", fading with noise (--ctr_gate=False is the paper's)" if self.ctr_gate else ""
-            notes.append(f"CTR-Reg weight {self.ctr_lambda * self.ctr_scale:.3g} = {factors}{gate}")
-        if self.curriculum and self.loss in SCHEDULES:
-            notes.append("the curriculum has its own schedule")
-        return notes
-
-
-@dataclass
-class UniformSampler(TokenSampler):
-    greedy_steps: int = 0  # how many of the steps, at the end, take the argmax
-    keep_bonus: float | None = None  # nats for the displayed token in greedy steps, or in --repair
-    polish: int = 0  # corrector passes, besides --steps
-    repair: str = ""  # a damaged text to mend, by greedy steps alone (1 unless told)
-    damage: float = 0.15  # the share of --repair's tokens that the model is told are wrong
-
-    def idle(self) -> dict[str, bool]:
-        return {
-            "damage: without --repair": not self.repair,
-            "repair: without a text": not self.repair.strip(),
-            "prompt steps polish seed temperature top_p: with --repair": bool(self.repair),
-            "keep_bonus: without --greedy_steps": not (self.greedy_steps or self.repair),
-        }
-
-
-class Noisy(NamedTuple):
-    x: Tensor  # clean tokens (B, L)
-    ids: Tensor  # what the network sees (B, L, k): a blend of tokens, of which z is the first
-    weights: Tensor
-    alpha: Tensor  # (B, 1), as are the next two
-    dalpha: Tensor
-    t: Tensor
+POLISH_ALPHA = 0.98  # the corrector tells the network that the text is nearly clean
 
 
 class Tokens(NamedTuple):
-    """What a loss is given beside the logits (N, K). Each is (N,)."""
+    """What a loss is given beside the logits (N, K) of N positions. Each field is (N,)."""
 
     x: Tensor
     z: Tensor
     alpha: Tensor
+    dalpha: Tensor  # the slope of alpha over t
+    t: Tensor
+
+
+class Noisy(NamedTuple):
+    """A batch after noise."""
+
+    x: Tensor
+    z: Tensor
+    alpha: Tensor  # (B, 1), as are the next two
     dalpha: Tensor
     t: Tensor
+    # Under DUO's curriculum the network sees a blend of k tokens, (B, L, k), whose first is z.
+    blend_ids: Tensor | None = None
+    blend_weights: Tensor | None = None
 
 
 class Uniform(Family):
     KIND = "uniform"
-    OFFERS = {"training", "nll", "uniform"}
-    SCORES = False  # whether the network gives log-scores, and not the clean token's logits
-    Settings = UniformConfig
-    Sampler = UniformSampler
+    LOSS = "duo"  # its entry in LOSSES and SCHEDULES, which its subclasses inherit
+    Settings: type[UniformConfig] = UniformConfig
+    Sampler: type[UniformSamplerConfig] = UniformSamplerConfig
+    config: UniformConfig
 
-    def schedule(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        return schedule_for(self.config)(t)
+    # 1. The objective.
 
-    def corrupt(self, x: Tensor, mask: Tensor, step: int) -> Noisy:
-        c = self.config
-        x = usdm.to_device(x, self.device)
-        generator = self.generator(step, device=self.device)
-        t = usdm.stratified_times(len(x), self.generator(step, "t")).double()
-        if self.training and step < c.curriculum_steps:
-            gamma, alpha, dalpha = curriculum.schedule(t, c.vocab_size)
-            ids, weights = curriculum.corrupt(x, self.moved(gamma), c.vocab_size, generator)
-        else:
-            t = usdm.bell(t, c.time_bell) if self.training and c.time_bell else t
-            alpha, dalpha = self.schedule(t)
-            z = usdm.corrupt(x, self.moved(alpha)[:, None], c.vocab_size, generator)
-            ids, weights = curriculum.as_blend(z, curriculum.TOP_K if c.curriculum else 1)
-        return Noisy(x, ids, weights, *(self.moved(v)[:, None] for v in (alpha, dalpha, t)))
-
-    def moved(self, values: Tensor) -> Tensor:
-        return usdm.to_device(values.float(), self.device)
-
-    def forward(self, batch: Noisy) -> dict[str, Tensor]:
-        x, ids, weights, alpha, dalpha, t = batch
-        z = ids[..., 0]
-        features = self.net(ids, -alpha[:, 0].log(), weights)
-        weight = torch.ones_like(x) / x.numel()
-        if self.training and x.is_cpu and not self.compiled:
-            # Clean positions carry little gradient. alpha's last digits choose which are scored.
-            stride = self.config.clean_stride
-            scored = (torch.arange(x.shape[1]) + (1e6 * alpha).long()) % stride == 0
-            weight *= torch.where(z == x, stride * scored, 1)
-        loss, ctr = self.head_loss(self.token_loss, features, x, z, alpha, dalpha, t, weight=weight)
-        return {"loss": loss, "ctr": ctr}
-
-    def token_loss(self, logits: Tensor, *batch: Tensor) -> Tensor:
-        """Eq. 9 of the CTR-Reg paper; and under it, for the log, what the penalty added."""
-        c = self.config
-        b = Tokens(*batch)
-        loss = total = self.diffusion_loss(logits, b)
-        if c.ctr_lambda and self.training:
-            ctr_lambda = c.ctr_lambda * c.ctr_scale * (ctr_reg.gate(b.t) if c.ctr_gate else 1)
+    def token_loss(self, logits: Tensor, *fields: Tensor) -> Tensor:
+        """Eq. 9, for each position. Under it, for the log, is the part that the penalty adds."""
+        config = self.config
+        b = Tokens(*fields)
+        loss = self.diffusion_loss(logits, b)
+        total = loss
+        if config.ctr_lambda and self.training:
+            ctr_lambda: float | Tensor = config.ctr_lambda * config.ctr_scale
+            if config.ctr_gate:
+                ctr_lambda = ctr_lambda * ctr_reg.gate(b.t)
             total = loss + ctr_lambda * self.penalty(logits, b)
         return torch.stack([total, total - loss])
 
     def diffusion_loss(self, logits: Tensor, b: Tokens) -> Tensor:
-        return LOSSES.get(self.config.loss, self.bound)(logits, b.x, b.z, b.alpha, b.dalpha)
+        """Apply the loss that --loss names. By default that is `usdm.duo_loss`."""
+        loss = LOSSES.get(self.config.loss, LOSSES[self.LOSS])
+        return loss(logits, b.x, b.z, b.alpha, b.dalpha)
 
     def penalty(self, logits: Tensor, b: Tokens) -> Tensor:
+        """Eq. 8: cross-entropy at the positions that noise left alone."""
         return ctr_reg.penalty(logits, b.x, b.z)
 
-    def bound(self, *args: Tensor) -> Tensor:
-        """The NELBO, whatever loss the run trains on."""
-        return usdm.duo_loss(*args)
+    def schedule(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        return schedule_for(self.config)(t)
 
-    def token_nll(self, x: Tensor, z: Tensor, t: Tensor) -> Tensor:
-        alpha, dalpha = self.schedule(t[:, None])
-        return self.each_token(self.bound, self.infer(z, -alpha[:, 0].log()), x, z, alpha, dalpha)
+    # 2. A training step.
 
-    def evaluate(self, held_out: HeldOut, step: int, draws: int) -> dict[str, Any]:
-        """Adds how many clean tokens one greedy step keeps, when 20% are corrupted."""
-        row = super().evaluate(held_out, step, draws)
-        if self.config.loss not in ("duo", "nelbo", "sedd"):  # an added loss need not be the bound
-            row["val_loss"] = self.mean_loss(held_out)
-        x = held_out.x
-        z = damage(x, 0.2, self.config.vocab_size, runtime.seeded(0, 0.2))
-        right = self.guess(z, 0.2, 0) == x
-        return row | {"clean_acc": float(right[:, 1:-1][(z == x)[:, 1:-1]].float().mean())}
+    def corrupt(self, x: Tensor, mask: Tensor, step: int) -> Noisy:
+        """Draw a time for each row, and replace that share of its tokens with random ones."""
+        config = self.config
+        K = config.vocab_size
+        x = usdm.to_device(x, self.device)
+        generator = self.generator(step, device=self.device)
+        t = usdm.stratified_times(len(x), self.generator(step, "t")).double()
 
-    def guess(self, z: Tensor, rate: float, bonus: float) -> Tensor:
-        """One greedy step, where that share of z is corrupted."""
-        best = []
-        K = self.config.vocab_size
-        for rows in z.to(self.device).split(self.config.micro_batch):
-            features = self.infer(rows, self.moved(torch.full((len(rows),), -math.log(1 - rate))))
-            best.append(usdm.predict(self.head, features, rows, K, self.SCORES, bonus))
-        return torch.cat(best).cpu()
+        def column(values: Tensor) -> Tensor:
+            return usdm.to_device(values.float(), self.device)[:, None]
 
-    def usual(self, flags: Flags) -> Flags:
-        """The greedy tail that CTR-Reg exists for. It would empty a row that is mostly padding."""
-        c = self.config
-        if flags.keys() & {"steps", "greedy_steps", "polish", "repair", "temperature", "top_p"}:
-            return {}
-        return {"greedy_steps": c.length // 4} if c.ctr_lambda and c.pack else {}
+        ids = weights = None
+        if self.training and config.curriculum and step < config.curriculum_steps:
+            # DUO starts training on softer noise, which has a schedule of its own.
+            gamma, alpha, dalpha = curriculum.schedule(t, K)
+            ids, weights = curriculum.corrupt(x, column(gamma)[:, 0], K, generator)
+            z = ids[..., 0]
+        else:
+            if self.training and config.time_bell:
+                t = usdm.bell(t, config.time_bell)
+            alpha, dalpha = self.schedule(t)
+            z = usdm.corrupt(x, column(alpha), K, generator)
+            if config.curriculum:  # keep its shapes, so that nothing is compiled again
+                ids, weights = curriculum.as_blend(z, curriculum.TOP_K)
+        return Noisy(x, z, column(alpha), column(dalpha), column(t), ids, weights)
 
-    def total_steps(self, s: UniformSampler) -> int:
-        if s.repair:
-            return s.greedy_steps or 1
-        if s.greedy_steps > (steps := super().total_steps(s)):
-            raise ValueError(f"--greedy_steps is more than the {steps} steps in all: raise --steps")
-        return steps + s.polish
+    def forward(self, batch: Noisy) -> dict[str, Tensor]:
+        """Predict the clean tokens from the noisy ones, and score the prediction with Eq. 9."""
+        features = self.features_of(batch)
+        # `head_loss` turns features into logits a chunk at a time, and calls `token_loss`.
+        tokens = Tokens(batch.x, batch.z, batch.alpha, batch.dalpha, batch.t)
+        weight = self.position_weights(batch)
+        loss, ctr = self.head_loss(self.token_loss, features, *tokens, weight=weight)
+        return {"loss": loss, "ctr": ctr}
 
-    def generate(self, s: UniformSampler, indices: range, _: None = None) -> Iterator[Tensor]:
-        """Ancestral steps from pure noise, then the corrector's, then greedy ones."""
+    def features_of(self, batch: Noisy) -> Tensor:
+        """Run the network on the noisy tokens. It is told how noisy they are, as -log alpha."""
+        sigma = -batch.alpha[:, 0].log()
+        if batch.blend_ids is None:
+            return self.net(batch.z, sigma)
+        return self.net(batch.blend_ids, sigma, batch.blend_weights)
+
+    def position_weights(self, batch: Noisy) -> Tensor:
+        """Weight the positions so that the sum of their losses is the batch's mean.
+
+        A CPU spends most of a step on logits, and clean positions carry little gradient. So it
+        scores only one of them in --clean_stride, at that many times the weight.
+        """
+        weight = torch.ones_like(batch.x) / batch.x.numel()
+        stride = self.config.clean_stride
+        if stride == 1 or not self.training or not batch.x.is_cpu or self.compiled:
+            return weight
+        # Each row needs a random offset. The last digits of its alpha serve as one.
+        offset = (1e6 * batch.alpha).long()
+        is_scored = (torch.arange(batch.x.shape[1]) + offset) % stride == 0
+        clean_weight = torch.where(is_scored, stride * weight, 0)
+        return torch.where(batch.z == batch.x, clean_weight, weight)
+
+    def keep_clean(self, noisy: Noisy, batch: Batch) -> tuple:
+        """For pairs, also take the question out of the curriculum's blend."""
+        if noisy.blend_ids is not None and noisy.blend_weights is not None:
+            assert batch.given is not None
+            given = usdm.to_device(batch.given, self.device)[..., None]
+            ids, weights = curriculum.as_blend(noisy.x, curriculum.TOP_K)
+            noisy = noisy._replace(
+                blend_ids=torch.where(given, ids, noisy.blend_ids),
+                blend_weights=torch.where(given, weights, noisy.blend_weights),
+            )
+        return super().keep_clean(noisy, batch)
+
+    # 3. Sampling.
+
+    def generate(
+        self, s: UniformSamplerConfig, indices: range, feedback: None = None
+    ) -> Iterator[Tensor]:
+        """Start from random tokens, and yield them after each step towards a text."""
         if s.repair:
             yield from self.repairs(s, len(indices))
             return
-        K = self.config.vocab_size
-        generators = [runtime.seeded(s.seed, i) for i in indices]
-        wanted = self.templates(s, indices).to(self.device)
-        noise = torch.stack([torch.randint(K, wanted.shape[1:], generator=g) for g in generators])
-        given = wanted >= 0
-        z = wanted.where(given, noise.to(self.device))
 
-        def sharpened(features: Tensor) -> Tensor:
+        # Start from pure noise, except where a prompt gives a token.
+        K = self.config.vocab_size
+        generators = [runtime.seeded(s.seed, index) for index in indices]
+        template = self.templates(s, indices).to(self.device)
+        given = template != prompts.BLANK
+        noise = [torch.randint(K, (self.config.length,), generator=g) for g in generators]
+        z = torch.where(given, template, torch.stack(noise).to(self.device))
+
+        # Phase 1: walk from pure noise to nearly clean text, drawing each step from Eq. 4.
+        def tempered_head(features: Tensor) -> Tensor:
             return usdm.sharpen(self.head(features), s.temperature, s.top_p)
 
-        def polishing(z: Tensor, at: slice) -> Tensor:
-            logits = self.leave_one_out(self.in_windows(z, POLISHING)[:, at], z[:, at], POLISHING)
+        states = usdm.ancestral(
+            trunk=self.infer,
+            head=self.head if self.SCORES else tempered_head,
+            z=z,
+            K=K,
+            steps=self.total_steps(s) - s.polish - s.greedy_steps,
+            generators=generators,
+            schedule=self.schedule,
+            scores=self.SCORES,
+            given=given,
+        )
+        for z in states:
+            yield z
+
+        # Phase 2, with --polish: redraw some tokens, each from what the other positions suggest.
+        def from_the_others(z: Tensor, places: slice) -> Tensor:
+            features = self.in_windows(z, POLISH_ALPHA)[:, places]
+            logits = self.leave_one_out(features, z[:, places], POLISH_ALPHA)
             return usdm.sharpen(logits, s.temperature, s.top_p)
 
-        count = self.total_steps(s) - s.polish - s.greedy_steps
-        head = self.head if self.SCORES else sharpened
-        rest = self.schedule, self.SCORES, given
-        for z in usdm.ancestral(self.infer, head, z, K, count, generators, *rest):  # noqa: B020
+        states = usdm.corrector(from_the_others, z, s.polish, generators, given)
+        for z in states:
             yield z
-        for z in usdm.corrector(polishing, z, s.polish, generators, given):  # noqa: B020
-            yield z
-        bonus = s.keep_bonus or 0
-        yield from usdm.greedy_tail(self.infer, self.head, z, K, s.greedy_steps, *rest, bonus)
 
-    def repairs(self, s: UniformSampler, count: int) -> Iterator[Tensor]:
-        """Bayes' rule: the network leaves out the displayed token, whose evidence is -log rho."""
-        rho = usdm.odds(torch.tensor(1 - s.damage).double(), self.config.vocab_size)
-        bonus = float(-rho.log()) if s.keep_bonus is None else s.keep_bonus
-        z = torch.tensor([self.prompt(s, 0).tokens] * count, device=self.device)
+        # Phase 3: set every token to the network's best guess (Eq. 7). This is where a model
+        # without CTR-Reg overwrites tokens that were right.
+        yield from self.greedy_tail(z, s.greedy_steps, given, s.keep_bonus or 0)
+
+    def greedy_tail(self, z: Tensor, steps: int, given: Tensor, bonus: float) -> Iterator[Tensor]:
+        return usdm.greedy_tail(
+            trunk=self.infer,
+            head=self.head,
+            z=z,
+            K=self.config.vocab_size,
+            steps=steps,
+            schedule=self.schedule,
+            scores=self.SCORES,
+            given=given,
+            bonus=bonus,
+        )
+
+    def sampler_defaults(self, flags: Flags) -> Flags:
+        """End with the greedy steps that CTR-Reg exists for, unless another ending was chosen."""
+        defaults = super().sampler_defaults(flags)
+        # Greedy steps would empty a row that holds one record and is mostly padding.
+        suits_greedy = self.config.ctr_lambda and (self.config.pack or self.config.source_column)
+        if suits_greedy and not flags.get("polish") and not flags.get("repair"):
+            steps = flags.get("steps") or self.default_steps()
+            defaults["greedy_steps"] = steps // 4
+        return defaults
+
+    def total_steps(self, s: UniformSamplerConfig) -> int:
+        """Count the steps, and refuse flags that contradict each other."""
+        if s.repair:
+            if s.prompt or s.steps or s.polish:
+                raise UserError(
+                    "--repair takes only greedy steps: drop --prompt, --steps, --polish"
+                )
+            return s.greedy_steps or 1
+        steps = super().total_steps(s)
+        if s.greedy_steps > steps:
+            raise UserError(f"--greedy_steps is more than the {steps} steps in all: raise --steps")
+        if self.SCORES and not s.polish and (s.temperature != 1 or s.top_p != 1):
+            raise UserError("SEDD's scores take no --temperature or --top_p, except with --polish")
+        return steps + s.polish
+
+    # 4a. Validation.
+
+    def bound(self, logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
+        """Return the NELBO, whatever loss the run trains on."""
+        return usdm.duo_loss(logits, x, z, alpha, dalpha)
+
+    def trains_on_its_bound(self) -> bool:
+        is_added = self.config.loss in LOSSES and self.config.loss not in ("nelbo", "duo", "sedd")
+        return not is_added and type(self).diffusion_loss is Uniform.diffusion_loss
+
+    def token_nll(self, x: Tensor, z: Tensor, t: Tensor) -> Tensor:
+        alpha, dalpha = self.schedule(t[:, None])
+        features = self.infer(z, -alpha[:, 0].log())
+        return self.each_token(self.bound, features, x, z, alpha, dalpha)
+
+    def logits(self, z: Tensor, t: float = 0.0) -> Tensor:
+        alpha, _ = self.schedule(torch.full((len(z),), t, device=self.device))
+        return self.head(self.infer(z.to(self.device), -alpha.log()))
+
+    def evaluate(self, held_out: HeldOut, step: int, draws: int) -> Row:
+        """Add CTR-Reg's own measure: how many clean tokens a greedy step keeps at 20% noise."""
+        row = super().evaluate(held_out, step, draws)
+        x, mask, given = held_out.batch
+        z = damage(x, 0.2, self.config.vocab_size, runtime.seeded(0, 0.2))
+        counted = z == x
+        if given is None:
+            counted[:, 0] = counted[:, -1] = False  # the frame
+        else:
+            z = torch.where(given, x, z)
+            counted &= mask & ~given
+        is_right = self.guess(z, 0.2) == x
+        return row | {"clean_acc": float(is_right[counted].sum() / counted.sum().clamp(min=1))}
+
+    def guess(self, z: Tensor, rate: float, bonus: float = 0.0) -> Tensor:
+        """Take one greedy step on rows of which this share of the tokens is corrupted."""
+        guesses = []
+        for rows in z.to(self.device).split(self.config.micro_batch):
+            sigma = torch.full((len(rows),), -math.log(1 - rate), device=self.device)
+            features = self.infer(rows, sigma)
+            K = self.config.vocab_size
+            guesses.append(usdm.predict(self.head, features, rows, K, self.SCORES, bonus))
+        return torch.cat(guesses).cpu()
+
+    # 4b. Mending a text of any length, for --repair.
+
+    def template(self, s: UniformSamplerConfig, index: int) -> prompts.Template:
+        if s.repair:
+            return prompts.Repair(s.repair, self.tokenizer, self.layout)
+        return super().template(s, index)
+
+    def repairs(self, s: UniformSamplerConfig, count: int) -> Iterator[Tensor]:
+        """Mend a text by Bayes' rule. The network ignores the displayed token, so we count it."""
+        alpha = 1 - s.damage
+        bonus = s.keep_bonus
+        if bonus is None:  # the evidence of the displayed token is worth -log rho nats
+            bonus = -math.log(usdm.odds(torch.tensor(alpha).double(), self.config.vocab_size))
+        z = torch.tensor([self.template(s, 0).tokens] * count, device=self.device)
         for _ in range(self.total_steps(s)):
-            yield (z := self.mended(z, 1 - s.damage, bonus))
+            z = self.mended(z, alpha, bonus)
+            yield z
 
     def mended(self, z: Tensor, alpha: float, bonus: float) -> Tensor:
-        """The likeliest clean tokens, if the displayed one's evidence is worth `bonus` nats."""
+        """Return the likeliest clean tokens, with `bonus` nats for each displayed one."""
         best = []
         for features, shown in zip(self.in_windows(z, alpha).split(256, 1), z.split(256, 1)):
             evidence = bonus * usdm.one_hot(shown, self.config.vocab_size)
             best.append((self.leave_one_out(features, shown, alpha) + evidence).argmax(-1))
-        return torch.cat([z[:, :1], torch.cat(best, 1)[:, 1:-1], z[:, -1:]], 1)
+        inside = torch.cat(best, 1)[:, 1:-1]
+        return torch.cat([z[:, :1], inside, z[:, -1:]], 1)
 
     def in_windows(self, z: Tensor, alpha: float) -> Tensor:
-        """Features of framed rows of any length, each from the middle of an overlapping window."""
+        """Compute the features of framed rows of any length, from windows that overlap by half."""
+        first, inside, last = z[:, :1], z[:, 1:-1], z[:, -1:]
         span = self.config.length - 2
-        last = max(0, z.shape[1] - 2 - span)
+        last_start = max(0, inside.shape[1] - span)
         sigma = torch.full((len(z),), -math.log(alpha), device=z.device)
-        for start in [*range(0, last, max(1, span // 2)), last]:
-            window = torch.cat([z[:, :1], z[:, 1:-1][:, start : start + span], z[:, -1:]], 1)
+
+        features = None
+        for start in [*range(0, last_start, max(1, span // 2)), last_start]:
+            window = torch.cat([first, inside[:, start : start + span], last], 1)
             new = self.infer(window, sigma)
-            if start == 0:
-                features = new
-            features = torch.cat([features[:, : start + 1 + span // 4], new[:, 1 + span // 4 :]], 1)
+            # A window's first quarter lacks its left context, so the window before supplies it.
+            skipped = 0 if start == 0 else 1 + span // 4
+            if features is None:
+                features = new.new_empty(len(z), z.shape[1], new.shape[-1])
+            features[:, start + skipped : start + window.shape[1]] = new[:, skipped:]
+        assert features is not None
         return features
 
     def leave_one_out(self, features: Tensor, z: Tensor, alpha: float) -> Tensor:
-        """The logits of each clean token, given the other positions."""
+        """Return the logits of each clean token, given the other positions."""
         return self.head(features)
 
+    # 4c. The settings.
 
-@dataclass
-class ScoreSampler(UniformSampler):
-    def idle(self) -> dict[str, bool]:
-        return super().idle() | {"temperature top_p: to scores, without --polish": not self.polish}
+    @classmethod
+    def derived(cls, config: UniformConfig) -> Flags:
+        """Work out CTR-Reg's scale and the curriculum from the other settings."""
+        values = super().derived(config)
+
+        # The penalty's effect goes with ctr_lambda * K, so a smaller vocabulary needs more of it.
+        # Among a few letters no token is implausible, so there the scale stops growing.
+        if config.preset == "tiny" and not cls.SCORES:
+            K = config.vocab_size if config.tokenizer == "gpt2" else max(config.vocab_size, 2048)
+            values["ctr_scale"] = GPT2_VOCAB / K
+
+        # The paper trains DUO from scratch with the curriculum, for the first half of the run.
+        is_duo = LOSSES.get(config.loss, LOSSES[cls.LOSS]) is usdm.duo_loss
+        as_in_paper = is_duo and config.preset == "paper" and not config.init_from
+        can_have_it = cls.has_default_schedule(config) and config.vocab_size > curriculum.TOP_K
+        if (as_in_paper and can_have_it) or config.curriculum or config.curriculum_steps:
+            values["curriculum"] = True
+            values["curriculum_steps"] = config.max_steps // 2
+        return values
+
+    @classmethod
+    def has_default_schedule(cls, config: Config) -> bool:
+        return schedule_for(config) is usdm.log_linear and cls.schedule is Uniform.schedule
+
+    def notes(self) -> list[str]:
+        """Say which weight the penalty has, and when the curriculum overrides a schedule."""
+        config = self.config
+        notes = []
+        if config.ctr_lambda:
+            note = f"CTR-Reg weight {config.ctr_lambda * config.ctr_scale:.3g}"
+            if config.ctr_scale != 1:
+                note += f" = ctr_lambda {config.ctr_lambda} x ctr_scale {config.ctr_scale:.4g}"
+                note += " (the scale allows for a smaller vocabulary than the paper's)"
+            if config.ctr_gate:
+                note += ", fading with noise (the paper's Eq. 8 has no such gate)"
+            notes.append(note)
+        if config.curriculum and not self.has_default_schedule(config):
+            notes.append("note: while the curriculum lasts, it uses its own noise schedule")
+        return notes
+
+
+class NELBO(Uniform):
+    """UDLM. Its loss has the same value as DUO's, and it has no curriculum."""
+
+    LOSS = "nelbo"
 
 
 class SEDD(Uniform):
+    """SEDD. Its network gives log-scores, the log ratios of probabilities, in place of logits."""
+
+    KIND = "sedd"
+    LOSS = "sedd"
     SCORES = True
-    Sampler = ScoreSampler
+    TAKES_MASKED_LM = False
 
     def penalty(self, logits: Tensor, b: Tokens) -> Tensor:
+        """Eq. 11, the penalty for scores."""
         return ctr_reg.score_penalty(logits, b.x, b.z, b.alpha)
 
-    def bound(self, *args: Tensor) -> Tensor:
-        return usdm.sedd_loss(*args)
+    def bound(self, logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
+        return usdm.sedd_loss(logits, x, z, alpha, dalpha)
 
     def leave_one_out(self, features: Tensor, z: Tensor, alpha: float) -> Tensor:
         return usdm.from_scores(self.head(features), z, alpha)
+
+    @classmethod
+    def preset(cls, chosen: Flags, pretrained: bool) -> Flags:
+        if chosen["preset"] == "tiny":
+            return TINY_SEDD
+        return super().preset(chosen, pretrained)
+
+
+def schedule_for(config: Config) -> usdm.Schedule:
+    """Find a run's noise schedule: the one listed under its --loss, or else its family's."""
+    if config.loss in SCHEDULES:
+        return SCHEDULES[config.loss]
+    family = FAMILIES.get(config.loss, Uniform)
+    assert issubclass(family, Uniform)
+    return SCHEDULES[family.LOSS]
 
 
 def damage(x: Tensor, rate: float, K: int, generator: Generator) -> Tensor:
     """Replace each token inside the frame, with this probability, by a different one."""
     hit = torch.rand(x.shape, generator=generator) < rate
     hit[:, 0] = hit[:, -1] = False
-    return torch.where(hit, (x + torch.randint(1, K, x.shape, generator=generator)) % K, x)
+    another = (x + torch.randint(1, K, x.shape, generator=generator)) % K
+    return torch.where(hit, another, x)
+
+
+FAMILIES["duo"] = Uniform
+FAMILIES["nelbo"] = NELBO
+FAMILIES["sedd"] = SEDD

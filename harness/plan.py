@@ -6,179 +6,270 @@ import re
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
 from filelock import FileLock, Timeout
 
-import config
 import families
-from config import Config
+from config import TINY_MASKED_LM, Config
+from families import Model
 from harness import prepare
-from support import cli, runtime
-from support.cli import RANK, WORLD, Flags, say
-from support.text import corpus, tokenizer
-from support.weights import checkpoint
+from support import RANK, WORLD, UserError, files, runtime
+from support.cli import say
+from support.flags import Flags, names_of, typed
+from support.text import corpus
+from support.weights import masked_lm, sources
 from support.weights.checkpoint import Checkpoint
 
-# These change nothing about the weights, so they are left out of a folder's name.
-UNNAMED = Config.marked("free") - {"max_steps", "data", "val_data", "lr_decay"} | {"preset", "loss"}
+# These describe one body of text together, so a fine-tune on new --data keeps none of them.
+DATA_SETTINGS = {"data", "val_data", "text_column", "source_column", "max_docs", "lines"}
 
 
-def from_file(name: str) -> Flags:
-    """A run's config.json, as the flags that repeat it."""
-    with suppress(ValueError, LookupError, TypeError):
-        had = json.loads(Path(name).read_bytes())
-        keys = asdict(families.of(had | {"loss": had["loss"]}).Settings()).keys() & had.keys()
-        return {key: had[key] for key in keys - {"out_dir", "resume"}}
-    raise ValueError(f"{name} does not hold a run's settings: give a run's config.json")
+class Plan(NamedTuple):
+    config: Config
+    start: Checkpoint  # for a run from scratch, this has no weights
 
 
-def planned(given: Flags) -> tuple[Config, Checkpoint]:
-    """The run's settings, and the checkpoint that it starts from."""
-    by_hand = {key: given[key] for key in given.keys() - {"config"}}
-    given = (from_file(str(given["config"])) if "config" in given else {}) | by_hand
-    common = cli.typed({k: v for k, v in given.items() if k in asdict(Config())}, Config)
-    given |= common | {k: corpus.absolute(common[k]) for k in common.keys() & {"data", "val_data"}}
-    c, start = resumed(given) if given.get("resume") else begun(given)
-    if "training" not in families.of(asdict(c)).OFFERS:
-        raise ValueError(f"{c.loss} can be sampled and probed, but not trained: use --loss=flow")
-    c.validate()
-    cli.refuse_idle(by_hand, c.idle() | idle_for_data(c) if not c.resume else {})
-    if c.batch_size % WORLD:
-        raise ValueError(f"--batch_size={c.batch_size} must be a multiple of {WORLD} processes")
-    return c, start
+def planned(given: Flags) -> Plan:
+    """Work out a run from the flags as they were typed."""
+    given = common_typed(given)
+    if "config" in given:
+        file = str(given.pop("config"))
+        given = choices_in_file(file, given) | given
+
+    config, start = resumed_run(given) if given.get("resume") else new_run(given)
+    config.validate()
+    if config.batch_size % WORLD:
+        raise UserError(f"--batch_size={config.batch_size} must be a multiple of {WORLD} processes")
+    return Plan(config, start)
 
 
-def idle_for_data(c: Config) -> dict[str, bool]:
-    parts = [p for name in {c.data, c.val_data} - {""} for p in prepare.corpus(c, name).parts]
-    tables = [corpus.kind(file) in corpus.TABLES for part in parts for file in part.files]
-    columns = any(tables) or any(part.hub for part in parts)
-    return {"text_column: without a table": not columns, "lines: without a plain file": all(tables)}
+def common_typed(given: Flags) -> Flags:
+    """Convert the flags that every family has. The others must wait until the family is known."""
+    common = typed({name: given[name] for name in names_of(Config) if name in given}, Config)
+    for name in "data", "val_data":
+        if name in common:
+            common[name] = corpus.absolute(common[name])
+    return given | common
 
 
-def typed(given: Flags, known: Flags) -> tuple[type[Config], Flags]:
-    """Which flags exist depends on the family."""
-    settings = families.of(known | given).Settings
-    return settings, cli.typed(given, settings, owner=f"--loss={(known | given)['loss']}")
-
-
-def usual(given: Flags) -> Flags:
+def defaults_here(given: Flags) -> Flags:
+    """Return the loss and the preset that a run takes on this machine, unless it is told."""
     on_cuda = runtime.pick_device(given.get("device", "auto")).type == "cuda"
-    return {"loss": "duo", "preset": "paper" if on_cuda else "tiny"}
+    return {"loss": Config.loss, "preset": "paper" if on_cuda else "tiny"}
 
 
-def begun(given: Flags) -> tuple[Config, Checkpoint]:
-    inherited = usual(given)
+def settings_for_help(given: Flags) -> Config:
+    """Return the defaults that --help shows, which depend on --loss and --preset."""
+    chosen = defaults_here(given) | common_typed(given)
+    family = families.of(chosen)
+    return family.settings(typed(chosen, family.Settings, owner=f"--loss={chosen['loss']}"))
+
+
+def new_run(given: Flags) -> Plan:
+    """Merge the settings of a run that starts from scratch, or from the weights in --init_from."""
+    # 1. This machine's defaults, and over them what a fine-tune keeps of its source.
     start = Checkpoint({})
+    inherited = defaults_here(given)
     if given.get("init_from"):
-        inherited, start = inheritance(given)
-    settings, flags = typed(given, inherited)
-    inherited = {name: inherited[name] for name in inherited.keys() & asdict(settings())}
-    c = settings.resolved(inherited | flags)
-    folder = c.out_dir or str(Path("out") / folder_name(c, flags))
-    if c.tokenizer != "gpt2" and not c.init_from:
-        start.vocabulary = None if c.tokenizer == "bytes" else prepare.own_vocabulary(c)
-        size = len(tokenizer.build(c.tokenizer, 257, start.vocabulary).pieces)
-        c = settings.resolved(inherited | flags | {"vocab_size": size, "fit_vocab": False})
+        start = sources.load(given["init_from"])
+        inherited |= source_settings(start, given)
+
+    # 2. The flags. Which of them exist depends on the family.
+    family = families.of(inherited | given)
+    loss = given.get("loss", inherited["loss"])
+    if not family.TRAINABLE:
+        raise UserError(f"{loss} can be sampled and probed, but not trained: use --loss=flow")
+    flags = typed(given, family.Settings, owner=f"--loss={loss}")
+    if given.get("init_from"):
+        require_fit(family, flags, start)
+        start = starting_point(start, given["init_from"])
+    known = names_of(family.Settings)
+    chosen = {name: value for name, value in inherited.items() if name in known} | flags
+
+    # 3. The preset fills in the rest, and then the derived values are computed.
+    pretrained = start.backbone is not None
+    config = family.settings(chosen, pretrained)
+
+    # 4. A tokenizer other than GPT-2's has a size of its own, on which some of those depend.
+    if config.tokenizer != "gpt2" and not config.init_from:
+        start.vocabulary, size = prepare.own_vocabulary(config)
+        if flags.get("vocab_size", size) != size or flags.get("fit_vocab"):
+            problem = f"--tokenizer={config.tokenizer} has {size} tokens of its own"
+            raise UserError(f"{problem}: drop --vocab_size and --fit_vocab")
+        config = family.settings(chosen | {"vocab_size": size, "fit_vocab": False})
+
+    if not config.data:
+        raise UserError(f"{config.init_from} does not say what it was trained on: give --data")
     if "batch_size" not in flags:
-        c.batch_size += -c.batch_size % WORLD
-    start.holds_out = not c.val_data
-    return replace(c, out_dir=folder), start
+        config.batch_size += -config.batch_size % WORLD
+    config.out_dir = config.out_dir or str(Path("out", folder_name(family, flags, config)))
+    start.holds_out = not config.val_data
+    return Plan(config, start)
 
 
-def inheritance(given: Flags) -> tuple[Flags, Checkpoint]:
-    """What a fine-tune keeps of its source's settings, and of its checkpoint."""
-    start = checkpoint.load(name := given["init_from"])
-    had = asdict(families.settings_of(start, name)) if start.ema else usual(given) | start.config
-    settings, flags = typed(given, had)
-    for key in settings.marked("fixed") & flags.keys() & had.keys():
-        if flags[key] != had[key]:
-            raise ValueError(f"{name} has {key} {had[key]}: drop --{key}")
-    if had.get("ctr_lambda") and "ctr_lambda" not in flags:
-        say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={had['ctr_lambda']}")
-    keys = had.keys() - settings.marked("fresh") - config.DATA
-    keys |= set() if "data" in given else config.DATA & had.keys()
-    keys -= set() if start.step else {"pack"}  # a release does not say how its rows were laid out
-    inherited = {key: had[key] for key in keys}
-    if start.backbone:
-        from support.weights import masked_lm
+def source_settings(source: Checkpoint, given: Flags) -> Flags:
+    """Return the settings that a fine-tune keeps from the checkpoint that it starts from."""
+    if not source.ema:  # a masked LM, which has only a shape and a tokenizer
+        assert source.backbone
+        size = len(masked_lm.tokenizer_of(source.backbone).pieces)
+        if int(given.get("vocab_size", size)) > size:
+            raise UserError(f"this model has only {size} tokens: lower --vocab_size")
+        if (defaults_here(given) | given)["preset"] == "tiny":
+            size = min(size, TINY_MASKED_LM["vocab_size"])
+        return source.config | {"vocab_size": size}
 
-        inherited = masked_lm.inherited(start, had | flags) | inherited
-    if start.tokens:
-        start.trained_on = prepare.history(families.load(name, "cpu"))
-    fresh: Flags = {"step": 0, "optimisers": [], "tokens": "", "attractor": None}
-    return inherited, replace(start, model=start.ema, **fresh)
+    config = families.settings_of(source, given["init_from"])
+    dropped = config.marked("fresh") - DATA_SETTINGS
+    if "data" in given:
+        dropped |= DATA_SETTINGS
+    # A release does not say how its rows were laid out, and pairs have a layout of their own.
+    if source.step == 0 or config.source_column or given.get("source_column"):
+        dropped.add("pack")
+
+    ctr_lambda = source.config.get("ctr_lambda")
+    if ctr_lambda and "ctr_lambda" not in given:
+        say(f"note: CTR-Reg is off; to train as before, add --ctr_lambda={ctr_lambda}")
+    return {name: value for name, value in asdict(config).items() if name not in dropped}
 
 
-def folder_name(c: Config, flags: Flags) -> str:
-    """The flags that change the run, with a hash of them if the name cannot hold them whole."""
-    plain = {"preset": c.preset, "loss": c.loss}
-    changed = {}
-    for name in sorted(flags.keys() - UNNAMED):
-        others = {k: v for k, v in flags.items() if k != name}
-        if any(vars(c.resolved(plain | more))[name] != flags[name] for more in ({}, others)):
-            changed[name] = flags[name]
-    full = "-".join([c.preset, c.loss, *(f"{k}={v}" for k, v in changed.items())])
-    parts = (f"{k}={Path(v).stem if isinstance(v, str) else v}" for k, v in changed.items())
-    name = re.sub(r"[^\w.=-]", "_", "-".join([c.preset, c.loss, *parts]))[:80]
-    return name if name == full else f"{name}-{hashlib.sha256(full.encode()).hexdigest()[:6]}"
+def require_fit(family: type[Model], flags: Flags, source: Checkpoint) -> None:
+    """Refuse a fine-tune under which the source's weights would mean something else."""
+    name = flags["init_from"]
+    if source.backbone and not family.TAKES_MASKED_LM:
+        raise UserError("a masked LM cannot take that --loss: use duo, nelbo or masked")
+    had = source.config
+    if source.ema:
+        had = asdict(families.settings_of(source, name))
+        if families.of(had).SCORES != family.SCORES:
+            problem = "SEDD's network gives scores, and the others give logits"
+            raise UserError(f"{problem}: keep {name}'s --loss={had['loss']}, or drop --init_from")
+    for setting in sorted(family.Settings.marked("fixed")):
+        if setting in flags and setting in had and flags[setting] != had[setting]:
+            raise UserError(f"{name} has {setting} {had[setting]}: drop --{setting}")
+
+
+def starting_point(source: Checkpoint, name: str) -> Checkpoint:
+    """Start from the source's EMA weights, at step 0, knowing what they were trained on."""
+    trained_on = source.trained_on
+    if source.tokens:
+        trained_on = prepare.history(families.load(name, "cpu"))
+    return replace(
+        source,
+        model=source.ema,
+        step=0,
+        optimisers=[],
+        tokens="",
+        trained_on=trained_on,
+        schedule=[],
+        answer_length=0,
+        attractor=None,
+    )
+
+
+def choices_in_file(file: str, given: Flags) -> Flags:
+    """Read a run's config.json as the flags that repeat it."""
+    try:
+        stored = json.loads(Path(file).read_bytes())
+        preset = stored["preset"]
+        family = families.of(stored)
+    except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
+        raise UserError(f"{file} does not hold a run's settings: give a config.json") from None
+    if given.get("preset", preset) != preset:
+        raise UserError(f"{file} has the {preset} preset: drop --preset, or drop --config")
+
+    # A file never says where to write or which code to run.
+    for name in "version", "commit", "nanodlm_format", "out_dir", "resume", "fork":
+        stored.pop(name, None)
+    choices = common_typed(typed(stored, family.Settings, owner=f"the run in {file}"))
+
+    # Drop each part of the recipe that would come out the same anyway. It then follows any other
+    # flag as it would in a new run: --loss=sedd, for one, must not keep DUO's recipe.
+    source = choices.get("init_from")
+    pretrained = bool(source and sources.load(source).backbone)
+    whole = family.settings(choices, pretrained)
+    for name in reversed(list(choices)):
+        fewer = {key: value for key, value in choices.items() if key != name}
+        is_recipe = name in family.Settings.marked("fresh") - DATA_SETTINGS
+        if is_recipe and family.settings(fewer, pretrained) == whole:
+            choices = fewer
+    return choices
+
+
+def folder_name(family: type[Model], flags: Flags, config: Config) -> str:
+    """Name a folder after the flags that change the run, with a hash if they do not fit whole."""
+    bare = {"preset": config.preset, "loss": config.loss}
+    plain = asdict(family.settings(bare))
+    unnamed = config.marked("free") - {"max_steps", "data", "val_data", "lr_decay"} | bare.keys()
+
+    exact = [config.preset, config.loss]
+    short = [config.preset, config.loss]
+    for name in sorted(flags.keys() - unnamed):
+        value = flags[name]
+        others = {key: other for key, other in flags.items() if key != name}
+        without_it = asdict(family.settings(bare | others))
+        if value != plain[name] or value != without_it[name]:
+            exact.append(f"{name}={value}")
+            short.append(f"{name}={Path(value).stem if isinstance(value, str) else value}")
+
+    whole_name = "-".join(exact)
+    safe_name = re.sub(r"[^\w.=-]", "_", "-".join(short))[:80]
+    if safe_name == whole_name:
+        return safe_name
+    return f"{safe_name}-{hashlib.sha256(whole_name.encode()).hexdigest()[:6]}"
 
 
 def folder_to_resume(given: Flags) -> str:
-    with suppress(ValueError):  # the flags need not describe a whole run
-        if Path(folder := begun(given)[0].out_dir, "ckpt.pt").exists():
+    """Find the folder that the same command would make, or else the only run there is."""
+    with suppress(UserError):  # the flags need not describe a whole run
+        folder = new_run(given).config.out_dir
+        if Path(folder, "ckpt.pt").exists():
             return folder
-    runs = [folder for folder, _ in checkpoint.local_runs()]
+    runs = [folder for folder, _ in sources.local_runs()]
     if len(runs) > 1:
-        raise ValueError(f"there are several runs: add --out_dir= with one of {', '.join(runs)}")
+        raise UserError(f"there are several runs: add --out_dir= with one of {', '.join(runs)}")
     return runs[0] if runs else "out"
 
 
-def resumed(given: Flags) -> tuple[Config, Checkpoint]:
+def resumed_run(given: Flags) -> Plan:
+    """Take a run's settings from its checkpoint. Flags may change only those marked Free."""
     folder = given.get("out_dir") or folder_to_resume(given)
     if not Path(folder, "ckpt.pt").exists():
-        raise ValueError(f"no run to resume in {folder}: set --out_dir, or drop --resume")
-    start = checkpoint.load(str(Path(folder, "ckpt.pt")))
-    c = families.settings_of(start, folder)
-    flags = typed(given, asdict(c))[1]
+        raise UserError(f"no run to resume in {folder}: set --out_dir, or drop --resume")
+    start = sources.load(str(Path(folder, "ckpt.pt")))
+    config = families.settings_of(start, folder)
     if not start.optimisers:
-        raise ValueError(f"{folder} holds an export, which cannot resume: use --init_from")
-    for name in flags.keys() - c.marked("free"):
-        if flags[name] != (had := vars(c).get(name)):
-            raise ValueError(f"{folder} has --{name}={had}: drop that flag, or use --init_from")
-    c = replace(c, **flags | {"out_dir": folder})
-    if c.max_steps < start.step:
-        raise ValueError(f"{folder} is at step {start.step}: give a larger --max_steps")
-    return c, start
+        raise UserError(f"{folder} holds an export, which cannot resume: use --init_from")
+
+    flags = typed(given, type(config), owner=f"--loss={config.loss}")
+    had = asdict(config)
+    for name in sorted(flags.keys() - config.marked("free")):
+        if flags[name] != had[name]:
+            raise UserError(
+                f"{folder} has --{name}={had[name]}: drop that flag, or use --init_from"
+            )
+    flags["out_dir"] = folder
+    config = replace(config, **flags)
+    if config.max_steps < start.step:
+        raise UserError(f"{folder} is at step {start.step}: give a larger --max_steps")
+    return Plan(config, start)
 
 
-def announce(c: Config, start: Checkpoint, device: torch.device) -> None:
-    """Say what is about to happen, or refuse it, before anything is downloaded."""
-    rows = min(c.micro_batch, c.batch_size) * (device.type == "cpu")
-    least = 20 * c.width * (12 * c.width * c.depth + c.vocab_size)  # five copies of the weights
-    least += 32 * c.length * (rows * c.width * c.depth + c.batch_size)
-    remedy = "use --preset=tiny, or lower --micro_batch, --length, --width or --depth"
-    runtime.require_memory(least, "this run", remedy)
-    with torch.device("meta"):
-        count = sum(p.numel() for p in families.of(asdict(c))(c, start).parameters())
-    other = "--preset=tiny suits a laptop" if c.preset == "paper" else "--preset=paper needs a GPU"
-    where = f"{device} in {runtime.pick_precision(c.precision, device, c.cpu_bf16)}"
-    say(f"preset {c.preset} ({other}): {c.loss} loss, {count:,} parameters, on {where}")
-    downloads = [hub.about for hub in prepare.corpus(c, c.data).hubs]
-    say(f"data {c.data}; to download, unless cached: {'; '.join(downloads) or 'no text'}")
-    for note in c.notes():
-        say(note)
+def claimed_folder(config: Config) -> AbstractContextManager:
+    """Lock the run's folder against other runs, and refuse one whose files are not this run's."""
+    folder = Path(config.out_dir)
+    if not config.resume and RANK == 0:
+        if (folder / "ckpt.pt").exists():
+            earlier = sources.load(str(folder), verify=False)
+            never_began = earlier.step == 0 and earlier.optimisers
+            if not never_began:
+                remedy = "add --resume, or choose another --out_dir"
+                raise UserError(f"{folder / 'ckpt.pt'} exists: {remedy}")
+        else:
+            for path in folder / "config.json", folder / "log.jsonl":
+                if path.exists():
+                    raise UserError(f"{path} exists: choose another --out_dir")
 
-
-def claimed_folder(c: Config) -> AbstractContextManager:
-    """Keeps other runs out of this run's folder, and this run off what is not its own."""
-    folder = Path(c.out_dir)
-    there = [*folder.glob("ckpt.pt"), *folder.glob("config.json"), *folder.glob("log.jsonl")]
-    if there and not c.resume and RANK == 0:
-        earlier = there[0].suffix == ".pt" and checkpoint.load(str(folder), verify=False)
-        if not earlier or earlier.step or not earlier.optimisers:  # else it never took a step
-            remedy = "add --resume, or " * bool(earlier) + "choose another --out_dir"
-            raise ValueError(f"{there[0]} exists: {remedy}")
-    with checkpoint.writing(folder / "ckpt.pt"), suppress(Timeout):
+    with files.writing(folder / "ckpt.pt"), suppress(Timeout):
         return FileLock(folder / f".lock{RANK or ''}").acquire(timeout=0)
-    raise ValueError(f"a run is training in {folder}: choose another --out_dir")
+    raise UserError(f"a run is training in {folder}: choose another --out_dir")

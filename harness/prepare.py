@@ -1,107 +1,190 @@
-"""From a run's corpus to its rows: those to train on, and those that it has never seen."""
+"""From a run's text to its rows: those to train on, and those that it has never seen."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from config import Config
-from families import Family
+from families import Model
+from support import UserError
 from support.cli import say
-from support.text import data, rows
-from support.text.corpus import Corpus
+from support.text import corpus, data, overlap, pairs, tokenizer_json
+from support.text.data import Tokens
+from support.text.overlap import History
+from support.text.pairs import Pairs
+from support.text.rows import HeldOut, Rows
+from support.text.tokenizer import Vocabulary
+
+LOOK_BACK = 2**20  # how far before the validation text its first record may begin
 
 
-def corpus(c: Config, name: str, without: Iterable[Path] = ()) -> Corpus:
-    return Corpus(name, c.text_column, c.lines, c.source_column, without)
+class Data(NamedTuple):
+    text: Tensor  # the first training tokens, in which to count frequencies and neighbours
+    rows: Rows
+    held_out: HeldOut | None
 
 
-def own_vocabulary(c: Config) -> Any:
-    """What --tokenizer names, if that is chars or a tokenizer.json."""
-    limit = c.max_docs * (2 if c.source_column else 1)  # a pair is two documents
-    documents = islice(corpus(c, c.data).documents(), limit or None)
-    if c.tokenizer != "chars":
-        from support.text import tokenizer_json
+def own_vocabulary(config: Config) -> tuple[Vocabulary | str | None, int]:
+    """Make the vocabulary of a --tokenizer other than GPT-2's, and return it with its size."""
+    if config.tokenizer == "bytes":  # these are GPT-2's first 256 tokens
+        return None, 257
+    limit = config.max_docs * (2 if config.source_column else 1)  # a pair is two documents
+    documents = islice(config.corpus(config.data).documents(), limit or None)
 
-        sample = next(data.groups(documents), [])
-        return tokenizer_json.described(c.tokenizer, [piece.text for piece in sample])
-    say(f"reading {c.data} once, for its alphabet")
-    others = corpus(c, c.val_data).documents() if c.val_data else []
-    pieces = chain.from_iterable(map(data.pieces, chain(documents, others)))
-    alphabet = sorted({letter for piece in pieces for letter in piece.text})
-    return {ord(letter): letter.encode().decode("latin-1") for letter in alphabet} | {-1: ""}
+    if config.tokenizer != "chars":
+        sample = [piece.text for piece in next(data.groups(documents), [])]
+        description = tokenizer_json.description_of(config.tokenizer, sample)
+        return description, len(tokenizer_json.JsonTokenizer(description).pieces)
+
+    validation = config.corpus(config.val_data).documents() if config.val_data else []
+    alphabet: set[str] = set()
+    for document in chain(documents, validation):
+        for piece in data.pieces(document):
+            alphabet.update(piece.text)
+    vocabulary = {ord(letter): letter.encode().decode("latin-1") for letter in sorted(alphabet)}
+    vocabulary[-1] = ""  # the end of text
+    return vocabulary, len(vocabulary)
 
 
-def training_tokens(model: Family) -> data.Tokens:
-    """Fits a vocabulary, if the run wants one. A resumed run gets the tokens that it had."""
-    c = model.config
+def training_tokens(model: Model) -> Tokens:
+    """Tokenise --data, after fitting a vocabulary if the run wants one."""
+    config = model.config
     stored = model.stored
-    left_out = [f for part in corpus(c, c.val_data).parts for f in part.files] if c.val_data else []
-    if c.fit_vocab and not stored.vocabulary:
-        full = model.make_tokenizer(None)
-        tokens = data.tokenise(corpus(c, c.data, left_out), full, c.max_docs)
-        stored.vocabulary = full.fitted(tokens.stream[: tokens.split], c.vocab_size)
-    for without in left_out, []:  # --val_data may be new to a resumed run
-        with suppress(ValueError) if stored.tokens else nullcontext():  # the cache may have them
-            tokens = data.tokenise(corpus(c, c.data, without), model.tokenizer, c.max_docs)
-            if stored.tokens in ("", tokens.digest):
+    validation_files = config.corpus(config.val_data).files if config.val_data else []
+    if not stored.tokens:
+        text = config.corpus(config.data, without=validation_files)
+        if config.fit_vocab and not stored.vocabulary:
+            full = model.full_tokenizer()
+            tokens = data.tokenise(text, full, config.max_docs)
+            stored.vocabulary = full.fitted(tokens.stream[: tokens.split], config.vocab_size)
+        return data.tokenise(text, model.tokenizer, config.max_docs)
+
+    # A resumed run must get the tokens that it had. It may have been given --val_data only now.
+    for without in validation_files, []:
+        with suppress(UserError):
+            text = config.corpus(config.data, without)
+            tokens = data.tokenise(text, model.tokenizer, config.max_docs)
+            if tokens.digest == stored.tokens:
                 return tokens
-    if c.data == stored.config["data"] and (cached := data.by_digest(stored.tokens)):
-        say(f"note: {c.data} reads otherwise now; the run goes on with its tokens from the cache")
-        return cached
-    raise ValueError(f"the data in {c.data} is not the run's: restore it, or use --init_from")
+    cached = data.by_digest(stored.tokens)
+    if cached is None or config.data != stored.config["data"]:
+        raise UserError(
+            f"the data in {config.data} is not the run's: restore it, or use --init_from"
+        )
+    say(f"note: {config.data} has changed, so the run goes on with its tokens from the cache")
+    return cached
 
 
-def history(model: Family) -> list[rows.Extent]:
-    """What the weights were trained on. An older file has less, unless its data is at hand."""
-    c = model.config
-    *earlier, last = model.stored.trained_on or [{}]
-    with suppress(ValueError, OSError):
-        if model.stored.tokens and "passages" not in (last or {}) and not corpus(c, c.data).hubs:
-            tokens = data.tokenise(corpus(c, c.data), model.tokenizer, c.max_docs)
-            if tokens.digest == model.stored.tokens:
-                return [*earlier, rows.extent(trained_part(model, tokens), model.tokenizer.eos)]
-    return model.stored.trained_on
+def training_part(model: Model, tokens: Tokens) -> np.ndarray:
+    """Return the tokens that are trained on: all but those held out at the end."""
+    if not model.stored.holds_out:
+        return tokens.stream
+    return tokens.stream[: pairs.training_end(tokens.stream, tokens.split, model.layout)]
 
 
-def trained_part(model: Family, tokens: data.Tokens) -> np.ndarray:
-    split = model.boundary(tokens.stream, tokens.split) if model.stored.holds_out else None
-    return tokens.stream[:split]
+def history(model: Model) -> History:
+    """Return what the weights were trained on.
+
+    An export or an older checkpoint keeps few hashes or none. They are made again here, if the
+    text of its last run is at hand.
+    """
+    config = model.config
+    stored = model.stored
+    *earlier, last = stored.trained_on or [None]
+    is_as_known_as_can_be = last and ("records" in last or last["count"] > overlap.MOST_TOKENS)
+    if is_as_known_as_can_be or not stored.tokens:
+        return stored.trained_on
+
+    tokens = data.by_digest(stored.tokens)
+    with suppress(UserError, OSError):
+        if tokens is None and not config.corpus(config.data).hubs:
+            tokens = data.tokenise(config.corpus(config.data), model.tokenizer, config.max_docs)
+    if tokens is None or tokens.digest != stored.tokens:
+        return stored.trained_on
+    train = training_part(model, tokens)
+    return [*earlier, overlap.remembered(train, model.layout, corpus.is_public(config.data))]
 
 
-def unseen(model: Family, tokens: data.Tokens, known: list, count: int, name: str) -> rows.HeldOut:
-    """Up to `count` rows from `tokens.split` on, with none of the `known` training text."""
-    start, sure = rows.after_training(tokens.stream, known)
-    x, mask = model.rows(tokens.stream[max(start, tokens.split) :]).unseen(count, known, name)
-    sizes = model.tokenizer.sizes()[x.numpy()].sum(1) * tokens.stretch
-    return rows.HeldOut(x, mask, (mask != 0).sum(1).numpy() - 1 - model.config.pack, sizes, sure)
+def unseen(model: Model, tokens: Tokens, trained_on: History, count: int, name: str) -> HeldOut:
+    """Choose up to `count` rows from `tokens.split` on, leaving out any that were trained on."""
+    eos = model.tokenizer.eos
+    memory = overlap.Memory(trained_on, eos)
+    start = max(tokens.split, memory.trained_prefix(tokens.stream))
+    rows = model.rows(tokens.stream[start:])
+    chosen = rows.spread(count)
+
+    if isinstance(rows, Pairs):
+        sources = [rows.pair_at(place)[0] for place in chosen]
+        seen = np.array([memory.has_record([*source, eos]) for source in sources], bool)
+    else:
+        before = min(start, LOOK_BACK)
+        ends = rows.ends[np.searchsorted(rows.ends, chosen, "right")]
+        sizes = np.minimum(rows.span, ends - chosen)
+        seen = memory.seen_rows(tokens.stream[start - before :], chosen + before, sizes)
+    if seen.all():
+        remedy = "give other text in --val_data, or in a probe's --data; --eval_size=0 does without"
+        raise UserError(f"{name} has no row of text that was not trained on: {remedy}")
+    if seen.any():
+        say(f"note: {seen.sum()} of {len(seen)} rows of {name} repeat training text: left out")
+
+    # Count the tokens and bytes of text in each row, so that a bound can be given for each.
+    batch = rows.read(chosen[~seen])
+    is_text = batch.mask if batch.given is None else batch.mask & ~batch.given
+    ends_of_text = 2 if model.config.pack else 1
+    counts = is_text.sum(1).numpy() - ends_of_text
+    sizes = (model.tokenizer.sizes()[batch.x.numpy()] * is_text.numpy()).sum(1) * tokens.stretch
+    return HeldOut(batch, counts, sizes, sure=memory.is_complete)
 
 
-def run_rows(model: Family) -> tuple[torch.Tensor, rows.Rows, Any]:
-    """Training text to count in, the rows to train on, and those to validate on."""
-    c = model.config
+def validation_rows(model: Model, tokens: Tokens, trained_on: History, count: int) -> HeldOut:
+    """Choose a run's validation rows, from --val_data or else from the end of its own tokens."""
+    config = model.config
+    if config.val_data:
+        tokens = data.tokenise(config.corpus(config.val_data), model.tokenizer)._replace(split=0)
+        if config.source_column:
+            Pairs(tokens.stream, model.layout).report_misfits(config.val_data)
+        return unseen(model, tokens, trained_on, count, config.val_data)
+    tokens = tokens._replace(split=len(training_part(model, tokens)))
+    return unseen(model, tokens, trained_on, count, f"the last 5% of {config.data}")
+
+
+def run_data(model: Model) -> Data:
+    """Make a run's rows, and note in its checkpoint what it is about to be trained on."""
+    config = model.config
     stored = model.stored
     tokens = training_tokens(model)
-    train = trained_part(model, tokens)
-    training = model.rows(train)
-    if not len(training):
-        sizes = f"{len(train)} tokens to train on, and a row takes {training.span}"
-        raise ValueError(f"{c.data} has {sizes}: give more text, or lower --length")
-    if note := training.note():
-        say(note)
-    own = rows.extent(train, model.tokenizer.eos)
-    earlier = [e for e in history(model) if not e or e["digest"] != own["digest"]]
-    stored.trained_on = [*earlier, own]
+    if config.source_column:
+        Pairs(tokens.stream, model.layout).report_misfits(config.data)
+
+    train = training_part(model, tokens)
+    rows = model.rows(train)
+    if len(rows) == 0:
+        sizes = f"{len(train)} tokens to train on, and a row takes {rows.span}"
+        raise UserError(f"{config.data} has {sizes}: give more text, or lower --length")
+    if isinstance(rows, Pairs):
+        stored.answer_length = int(rows.answer_sizes[rows.fits].max())
+        rows = model.rows(train)  # the layout now has the answers' slot
+    elif model.FRAMED and not config.pack and len(rows) > len(rows.ends):
+        say("note: records too long for --length are cut; see also --lines")
+
+    known = history(model)
+    digest = overlap.sampled_digest(train)
+    if not any(run and run["digest"] == digest and "records" in run for run in known[-1:]):
+        earlier = [run for run in known if not run or run["digest"] != digest]
+        known = [*earlier, overlap.remembered(train, model.layout, corpus.is_public(config.data))]
+    stored.trained_on = known
     stored.tokens = tokens.digest
-    text = torch.tensor(train[: tokens.split if stored.holds_out else None][: 2**24].astype(int))
-    if not c.eval_size:
-        return text, training, None
-    tokens = tokens._replace(split=len(train))
-    if c.val_data:
-        tokens = data.tokenise(corpus(c, c.val_data), model.tokenizer)._replace(split=0)
-    name = c.val_data or f"the last 5% of {c.data}"
-    return text, training, unseen(model, tokens, stored.trained_on, c.eval_size, name)
+
+    held_out = None
+    if config.eval_size:
+        held_out = validation_rows(model, tokens, known, config.eval_size)
+        if not held_out.sure:
+            reason = "some of it is unknown, or too large to compare with"
+            say(f"note: validation may overlap the text behind these weights, as {reason}")
+
+    counted = train[: tokens.split] if stored.holds_out else train
+    return Data(torch.tensor(counted[: 2**24].astype(np.int64)), rows, held_out)

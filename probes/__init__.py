@@ -1,48 +1,77 @@
-"""The experiments. Each turns a `Lab` into rows; none parses, prints or writes."""
+"""The papers' experiments. Each is a function that turns a `Lab` into the rows of a table.
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+    retention.py, tail.py, markov.py    CTR-Reg: single steps, whole samples, and an exact toy
+    steering.py, mechanism.py           ACE: what it does, and why it works
+    answers.py, texts.py                models of pairs; anybody's texts and logs
 
-Row = dict[str, Any]
+probe.py parses the flags, prints the rows and draws them. lab.py hands out models and samples.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from support.files import Row
+
 Rows = Iterator[Row]
-REAL = "real text"  # the `ckpt` of a reference row
+Run = TypeVar("Run", bound=Callable[..., Rows])
+REAL = "real text"  # the name of a row that holds real text for comparison
 
-# The flags that probes read, in groups. Each says which, and any other is refused.
-MODEL = "ckpt device precision compile batch_size seed"
-DATA = "data text_column max_docs"
-SCORES = f"{DATA} scorer n bar"
-QUALITY = f"{SCORES} words metrics cola_model"
-TAIL = f"{MODEL} num_samples temperature top_p prompt polish keep_bonus"
-FLOW = f"{MODEL} num_samples steps guidance churn noise_scale"
-DIRECTION = f"{FLOW} direction direction_samples"
-ACE = f"{DIRECTION} ace_lambda ace_scale"
+# The flags that probes read, in groups.
+MODEL = {"ckpt", "device", "precision", "compile", "batch_size", "seed"}
+DATA = {"data", "text_column", "max_docs"}
+SCORES = DATA | {"scorer", "n", "bar"}
+QUALITY = SCORES | {"words", "metrics", "cola_model"}
+TOKENS = MODEL | {"num_samples", "temperature", "top_p"}
+TAIL = TOKENS | {"prompt", "polish", "keep_bonus"}
+FLOW = MODEL | {"num_samples", "steps", "guidance", "churn", "noise_scale"}
+DIRECTION = FLOW | {"direction", "direction_samples"}
+ACE = DIRECTION | {"ace_lambda", "ace_scale"}
 
 
 class Panel(NamedTuple):
-    """A plot of column y against column x. Several in y, with spaces, give a plot each."""
+    """A plot of column y against column x."""
 
     x: str
     y: str
     series: tuple[str, ...] = ("ckpt", "corpus", "ace_lambda")  # the columns that tell lines apart
-    log: str = ""  # which axes are logarithmic: "x", "y" or "xy"
-    by: str = ""  # a column with a plot for each of its values
+    log_x: bool = False
+    log_y: bool = False
+    by: str = ""  # a column that gets a plot for each of its values
+
+
+def panels(x: str, *ys: str) -> list[Panel]:
+    return [Panel(x, y) for y in ys]
 
 
 class Probe(NamedTuple):
-    run: Callable[..., Rows]  # of the lab; or of the lab and a model, and then once for each
-    needs: str  # one of a family's OFFERS, or "" for no model
-    source: str  # what it reproduces
+    run: Callable[..., Rows]
+    needs: str  # the kind of model, one of lab.KINDS; or "" for none
+    source: str  # the tables and figures that it reproduces
     panels: tuple[Panel, ...]
+    flags: set[str] | None  # those that it reads; None takes them all
+    shown: set[str]  # columns that its table has, though most leave them to the file
+
+    @property
+    def question(self) -> str:
+        return str(self.run.__doc__).partition("\n")[0]
 
 
 PROBES: dict[str, Probe] = {}
-READS: dict[str, str] = {}  # a probe that is not here takes every flag
 
 
-def probe(needs: str, source: str, *panels: Panel) -> Callable[[Any], Any]:
-    """Lists a function under its own name. Its docstring's first line is its question."""
-    return lambda run: PROBES.update({run.__name__: Probe(run, needs, source, panels)}) or run
+def probe(
+    needs: str,
+    source: str,
+    *panels: Panel,
+    flags: set[str] | None = None,
+    shown: Iterable[str] = (),
+) -> Callable[[Run], Run]:
+    """List a function as a probe, under its own name. Its docstring starts with its question."""
 
+    def register(run: Run) -> Run:
+        all_flags = None if flags is None else flags | {"out_dir", "fork"}
+        columns = {*shown, *(panel.y for panel in panels)}
+        PROBES[run.__name__] = Probe(run, needs, source, panels, all_flags, columns)
+        return run
 
-def reads(flags: str) -> Callable[[Any], Any]:
-    return lambda run: READS.update({run.__name__: f"{flags} out_dir"}) or run
+    return register

@@ -24,12 +24,12 @@ def cosine(a: Tensor, b: Tensor) -> float:
 
 
 def oriented(v: Tensor, pooled: Tensor, repetition: Tensor) -> Tensor:
-    """v or -v, whichever points from the free samples to the trapped."""
+    """Return v or -v, whichever points from the free samples to the trapped."""
     return v if v @ ace.direction(pooled, repetition) >= 0 else -v
 
 
 def lda(pooled: Tensor, repetition: Tensor, shrinkage: float = 0.1) -> Tensor:
-    """Fisher's discriminant, with the within-class covariance shrunk towards its trace."""
+    """Find Fisher's discriminant, with the within-class covariance shrunk towards its trace."""
     trapped, free = (pooled[group] for group in ace.thirds(repetition))
     centred = torch.cat([trapped - trapped.mean(0), free - free.mean(0)])
     within = centred.T @ centred / len(centred)
@@ -39,6 +39,7 @@ def lda(pooled: Tensor, repetition: Tensor, shrinkage: float = 0.1) -> Tensor:
 
 
 def logistic(pooled: Tensor, repetition: Tensor) -> Tensor:
+    """Find the direction of a logistic regression of trapped samples against free ones."""
     from sklearn.linear_model import LogisticRegression
 
     trapped, free = ace.thirds(repetition)
@@ -49,7 +50,7 @@ def logistic(pooled: Tensor, repetition: Tensor) -> Tensor:
 
 
 def components(pooled: Tensor) -> tuple[Tensor, Tensor]:
-    """Principal components as rows, largest first, and each one's share of the variance."""
+    """Return the principal components as rows, largest first, and their shares of the variance."""
     _, values, rows = torch.linalg.svd(pooled - pooled.mean(0), full_matrices=False)
     return rows, values**2 / (values**2).sum()
 
@@ -59,7 +60,7 @@ def top_pc(pooled: Tensor, repetition: Tensor) -> Tensor:
 
 
 def placebos(pooled: Tensor, repetition: Tensor, generator: Generator) -> dict[str, Tensor]:
-    """Directions that know nothing of repetition."""
+    """Make directions that know nothing of repetition, as controls."""
 
     def halves(group: Tensor) -> Tensor:
         return ace.direction(pooled[group], torch.rand(len(group), generator=generator), 0.5)
@@ -75,12 +76,12 @@ def placebos(pooled: Tensor, repetition: Tensor, generator: Generator) -> dict[s
 
 
 def jacobian(g: Callable[[Tensor], Tensor], epsilon: float) -> Callable[[Tensor], Tensor]:
-    """v -> Jv by central differences. g(shift) is the next pooled feedback, at fixed noise."""
+    """Return v -> Jv, by central differences. g(shift) is the next pooled feedback."""
     return lambda v: (g(epsilon * v) - g(-epsilon * v)) / (2 * epsilon)
 
 
 def modes(apply: Callable, size: int, generator: Generator) -> tuple[Tensor, list[float]]:
-    """Algorithm 2, deflated power iteration: the two leading modes (2, C), and their gains."""
+    """Algorithm 2: find the two leading modes (2, C) and their gains, by power iteration."""
     leading = torch.zeros(0, size)
     gains = []
     for _ in range(2):
@@ -88,7 +89,7 @@ def modes(apply: Callable, size: int, generator: Generator) -> tuple[Tensor, lis
         v = unit(v - v @ leading.T @ leading)
         for _ in range(30):
             w = apply(v)
-            w = w - w @ leading.T @ leading
+            w = w - w @ leading.T @ leading  # without the mode already found
             v = unit(w)
         leading = torch.cat([leading, v[None]])
         gains.append(float(w.norm()))
@@ -99,16 +100,19 @@ def climb(evaluate: Callable, d: Tensor, pooled: Tensor, seed: int, fluent: bool
     """Algorithm 3: hill-climb from d, within its span with the ten leading components.
 
     `evaluate(v, round)` gives the repetition in percent, and the Gen-PPL, of samples steered by v.
+    If `fluent`, a direction also pays for a Gen-PPL more than a tenth above d's.
     """
     basis = torch.linalg.qr(torch.cat([d[None], components(pooled)[0][:10]]).T).Q.T
     basis[0] = d  # QR may have flipped it
-    rng = runtime.seeded(seed)
-    best = torch.eye(len(basis))[0]
-    lowest, allowed = evaluate(d, 0)
+    generator = runtime.seeded(seed)
+    best = torch.eye(len(basis))[0]  # the best direction so far, in that basis
+    lowest, gen_ppl_of_d = evaluate(d, 0)
     for index in range(ROUNDS):
-        theta = best + 0.35 * 0.93**index * torch.randn(len(basis), generator=rng)
+        theta = best + 0.35 * 0.93**index * torch.randn(len(basis), generator=generator)
         repetition, gen_ppl = evaluate(unit(theta @ basis), index + 1)
-        cost = repetition + 5 * max(0, gen_ppl - 1.1 * allowed) if fluent else repetition
+        cost = repetition
+        if fluent:
+            cost += 5 * max(0, gen_ppl - 1.1 * gen_ppl_of_d)
         if cost < lowest:
             best = theta
             lowest = cost

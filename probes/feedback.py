@@ -1,58 +1,69 @@
-"""Other things to do to a flow's feedback (ACE paper, Appendix D and Table 9)."""
+"""Other things than ACE to do to a flow's feedback (ACE paper, Appendix D and Table 9).
+
+Each rule maps the estimate x_hat (B, L, C), at a step, to what is fed back.
+"""
 
 import torch
 from torch import Tensor
 
 import flow_sc
 import metrics
-from probes.lab import REAL_ROWS, Lab, Model, Rule
+from families.elf import Flow
+from families.self_conditioned import SelfConditioned
+from probes.lab import FlowLab, Rule
+from probes.real_text import REAL_ROWS
 from support import runtime
 
 DIST_PERIOD = 8
 
 
-def rule(lab: Lab, model: Model, name: str, value: float) -> Rule:
-    """Each maps x_hat (B, L, C) and the step's number to what is fed back."""
-    total = model.total_steps(lab.s)
+def rule(lab: FlowLab, model: SelfConditioned, name: str, value: float) -> Rule:
+    """Build the rule that the paper calls `name`, at the strength `value`."""
+    steps = model.total_steps(lab.s)
     d = lab.direction(model) if name == "projection" else torch.zeros(0)
-    # Tokens repeat more than words do, so early-restart has a human bar of its own.
-    real = lab.real(model, REAL_ROWS) if name == "early-restart" else []
-    bar = metrics.percentile_95([metrics.repeated_share(item.tokens, 4) for item in real] or [0])
+    bar = 0.0
+    if name == "early-restart":  # tokens repeat more than words do, so this has a bar of its own
+        real = lab.real(model, REAL_ROWS)
+        bar = float(metrics.percentile_95([metrics.repeated_share(x.tokens, 4) for x in real]))
 
-    def logits(row: Tensor) -> Tensor:
+    def logits_of(row: Tensor) -> Tensor:
         return model.head(flow_sc.decoder_pass(model.infer, row[None], lab.s.guidance)[0])
 
-    def dist(x_hat: Tensor, step: int) -> Tensor:
-        """Now and then, the decoder's blend of token embeddings."""
-        if (step + 1) % DIST_PERIOD:
-            return x_hat
-        return torch.stack(
-            [(logits(row) / value).softmax(-1) @ model.embeddings() for row in x_hat]
-        )
+    def hook_for(indices: range) -> flow_sc.Feedback:
+        device = model.device
+        generators = [runtime.seeded(lab.seed, i, "feedback", device=device) for i in indices]
+        is_fed = torch.ones(len(indices), 1, 1, device=device)
 
-    def for_batch(indices: range) -> flow_sc.Feedback:
-        sources = [runtime.seeded(lab.s.seed, i, "feedback", device=model.device) for i in indices]
-        keep = torch.ones(len(indices), 1, 1, device=model.device)
+        def fed_back(x_hat: Tensor, t: Tensor, step: int) -> Tensor:
+            if name == "mag":  # 1 is the plain sampler, and 0 is the paper's "reset"
+                return value * x_hat
+            if name == "cutoff":  # feed nothing back after this share of the steps
+                return x_hat if step + 1 <= value * steps else torch.zeros_like(x_hat)
+            if name == "decay":  # fade the feedback, to this share at the last step
+                return x_hat * (1 - (1 - value) * step / max(steps - 1, 1))
+            if name == "projection":  # remove this much of the estimate's own lean along d
+                return x_hat - value * (x_hat @ d)[..., None] * d
+            if name == "noise":
+                draws = [
+                    torch.randn(x_hat.shape[1:], generator=g, device=device) for g in generators
+                ]
+                return x_hat + value * torch.stack(draws)
+            if name == "dist":  # now and then, feed back the decoder's blend of token embeddings
+                if (step + 1) % DIST_PERIOD:
+                    return x_hat
+                assert isinstance(model, Flow)
+                blends = [
+                    (logits_of(row) / value).softmax(-1) @ model.embeddings() for row in x_hat
+                ]
+                return torch.stack(blends)
+            # "early-restart": decode once on the way, and stop feeding the samples that repeat.
+            if step + 1 == max(1, round(value * steps)):
+                for index, row in enumerate(x_hat):
+                    is_fed[index] = (
+                        metrics.repeated_share(logits_of(row).argmax(-1).tolist(), 4) <= bar
+                    )
+            return x_hat * is_fed
 
-        def noise(x_hat: Tensor, step: int) -> Tensor:
-            draws = [torch.randn(x_hat.shape[1:], generator=g, device=g.device) for g in sources]
-            return x_hat + value * torch.stack(draws)
+        return flow_sc.Timed(fed_back)
 
-        def early_restart(x_hat: Tensor, step: int) -> Tensor:
-            """Decode once on the way, and from then on feed nothing back to samples that repeat."""
-            for i, row in enumerate(x_hat if step + 1 == max(1, round(value * total)) else []):
-                keep[i] = metrics.repeated_share(logits(row).argmax(-1).tolist(), 4) <= bar
-            return x_hat * keep
-
-        chosen = {
-            "mag": lambda x_hat, step: value * x_hat,  # 1 is the plain sampler, and 0 is "reset"
-            "cutoff": lambda x_hat, step: x_hat * (step + 1 <= value * total),
-            "decay": lambda x_hat, step: x_hat * (1 - (1 - value) * step / max(total - 1, 1)),
-            "projection": lambda x_hat, step: x_hat - value * (x_hat @ d)[..., None] * d,
-            "noise": noise,
-            "dist": dist,
-            "early-restart": early_restart,
-        }[name]
-        return flow_sc.Timed(lambda x_hat, t, step: chosen(x_hat, step))
-
-    return (name, float(value), d, bar), for_batch
+    return Rule((name, float(value), d.tolist(), bar), hook_for)

@@ -1,14 +1,12 @@
-"""What an experiment is handed: models, samples that are cached, real text, and scores."""
+"""What an experiment is handed: its models, samples that are cached, real text, and scores."""
 
 import functools
 import hashlib
-import os
+import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
-from itertools import zip_longest
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import asdict
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,253 +15,294 @@ from torch import Tensor
 from tqdm import tqdm
 
 import ace
-import config
 import families
 import flow_sc
-import metrics
-import sample
-from families import Sample
+from config import AceSamplerConfig, FlowSamplerConfig, SamplerConfig, UniformSamplerConfig
+from families import Family, Model, Sample, sampling, self_conditioned
+from families.elf import Flow
+from families.self_conditioned import SelfConditioned
+from families.uniform import Uniform
 from harness import prepare
-from probes import REAL, Row
-from support import CACHE, ROOT, cli, log, runtime
-from support.text import corpus, data, fables
+from probes import REAL, Row, real_text
+from probes.judge import Judge
+from probes.options import ProbeConfig
+from support import CACHE, UserError, cli, files, flags, provenance, runtime
+from support.flags import Flags, names_of
+from support.text import corpus, fables
 from support.text.rows import HeldOut
 from support.weights import checkpoint
-from support.weights.scorer import Scorer, classifier
 
-Model = Any  # a Family that offers what the probe needs
-Rule = tuple[tuple, Callable[[range], flow_sc.Feedback]]  # what names a feedback rule, and the rule
+ModelKind = TypeVar("ModelKind", bound=Model)
+SamplerKind = TypeVar("SamplerKind", bound=SamplerConfig)
+Item = TypeVar("Item")
+
+# What a probe may ask for: a class of model, its description, and the demos that are of it.
 TALES = "demo-tales,demo-tales-ctr"
-DEMOS = {"uniform": TALES, "nll": TALES, "flow": "demo-fables"}
-EXTRA_METRICS = {"nonwords", "bleu", "cola", "mauve"}
-REAL_ROWS = 1000  # the human bar is calibrated on this many, if the corpus has them
+KINDS: dict[str, tuple[type[Model], str, str]] = {
+    "uniform": (Uniform, "a uniform-state model", TALES),
+    "nll": (Family, "a model over tokens", TALES),
+    "flow": (Flow, "a flow", "demo-fables"),
+    "feedback": (SelfConditioned, "a self-conditioned model", "demo-fables"),
+    "pairs": (Model, "a model of pairs", ""),
+}
+LARGE_NETWORK = 20_000_000  # parameters
 
 
-@dataclass
-class Options(config.Hardware):
-    ckpt: str = ""  # checkpoints, separated by commas; by default the demos
-    num_samples: int = 0  # for each row of a table: 200, or 1,000 for a flow of the paper's size
-    data: str = ""  # real text, several with commas; by default what the model was trained on
-    text_column: str = "text"  # the column of a table or hub data set; or one for each of --data
-    max_docs: int | None = None  # read only this many documents of --data; score reads 5,000
-    eval_size: int = 512  # sequences from each corpus
-    sweep: str = ""  # the values that the probe varies, with commas, in place of the paper's
-    out_dir: str = "out/probes"  # where NAME.jsonl, NAME.png and NAME.settings.json go
-    texts: str = ""  # files or folders, with commas; each row or line is a text
-    scorer: str = "auto"  # for Gen-PPL, or none; auto is GPT-2 Large at paper scale, else GPT-2
-    metrics: str = ""  # all, or any of nonwords,bleu,cola,mauve
-    cola_model: str = "textattack/roberta-base-CoLA"  # the judge of acceptability
-    words: int = 0  # compare texts cut to this many words
-    n: int = 4  # the n of seq-rep-n in the rep_ columns; the bar stays at 4
-    bar: float | None = None  # the accepted seq-rep-4; else from real text, else 0.0192
+class Rule(NamedTuple):
+    """Something to do to a sampler's feedback."""
 
-    POSITIVE = "num_samples eval_size n"
+    key: tuple  # all that it depends on, which names its cached samples
+    hook_for: Callable[[range], flow_sc.Feedback]  # makes the hook for one batch
 
 
-class Lab:
-    """`s` holds the options and the first model's sampler. `flags` are those for a sampler."""
+class Lab(Generic[ModelKind, SamplerKind]):
+    """`options` holds probe.py's own flags, and `flags` those for the models' samplers."""
 
-    def __init__(self, needs: str, given: Row) -> None:
-        o, flags = cli.split(given, Options)
-        names = corpus.split_names(o.ckpt or DEMOS.get(needs, "")) if needs else []
-        if needs and not names:
-            raise ValueError("this probe has no demo to run on: give --ckpt")
-        self.models = [families.load(name, o.device, o.precision) for name in names]
-        self.flags = cli.typed(flags, config.Sampler) if not needs else {}
-        for model in self.models:
-            if needs not in model.OFFERS:
-                raise ValueError(f"this needs {needs!r}, which {model.name} lacks: see --ckpt")
-            self.flags = cli.typed(flags, model.Sampler, owner=model.name)
-            if o.compile:
+    def __init__(self, needs: str, given: Flags) -> None:
+        self.options, given = flags.split(given, ProbeConfig)
+        self.device = runtime.pick_device(self.options.device)
+        self.models = cast(list[ModelKind], self.load(needs)) if needs else []
+        self.flags = self.typed_flags(given)
+
+        at_paper_scale = any(model.config.preset == "paper" for model in self.models)
+        is_large_flow = at_paper_scale and needs in ("flow", "feedback")
+        self.num_samples = self.options.num_samples or (1000 if is_large_flow else 200)
+        self.seed: int = self.flags.get("seed", 0)
+        if not self.models:
+            at_paper_scale = self.device.type == "cuda"
+        self.judge = Judge(self.options, self.device, at_paper_scale)
+
+        self.digests: dict[Model, str] = {}
+        self.real_samples: dict[Model, list[Sample]] = {}
+        self.bars: dict[Model, Row] = {}
+
+    def load(self, needs: str) -> list[Model]:
+        """Open the checkpoints, and refuse any of another kind than the probe needs."""
+        kind, description, demos = KINDS[needs]
+        names = corpus.split_names(self.options.ckpt or demos)
+        if not names:
+            raise UserError(f"this probe needs {description}: give --ckpt")
+        models = []
+        for name in names:
+            model = families.load(name, self.options.device, self.options.precision)
+            is_paired = bool(model.config.source_column)
+            if not isinstance(model, kind) or (needs == "pairs" and not is_paired):
+                raise UserError(f"this probe needs {description}, and {name} is not: see --ckpt")
+            if is_paired and needs not in ("pairs", "nll"):
+                raise UserError(
+                    f"{name} was trained on pairs: use the probe task, budgets or nelbo"
+                )
+            if self.options.compile:
                 model.speed_up()
-        self.device = runtime.pick_device(o.device)
-        self.large = any(model.config.preset == "paper" for model in self.models)
-        usual = 1000 if self.large and needs in ("flow", "pairs") else 200
-        self.flags["num_samples"] = o.num_samples or usual
-        self.settings = o, (self.models[0].Sampler if needs else config.Sampler)(**self.flags)
-        self.s: Any = SimpleNamespace(**vars(o) | vars(self.settings[1]))
-        self.ace_lambda = self.flags.get("ace_lambda") or 2.0  # for a row that must be steered
-        self.extras = EXTRA_METRICS if o.metrics == "all" else set(o.metrics.split(",")) - {""}
-        self.nats: dict[str, np.ndarray] = {}
-        self.digest = functools.cache(lambda model: checkpoint.digest(model.net.state_dict()))
-        self.real_texts = functools.cache(self.read_real)
-        self.bar = functools.cache(lambda model: self.calibrated(self.human(model)))
-        self.feature = functools.cache(lambda text: self.needed_scorer().feature(text))
-        if self.extras - EXTRA_METRICS or (o.bar or 0) > 1:
-            raise ValueError("--metrics takes nonwords,bleu,cola,mauve or all, and --bar a share")
+            models.append(model)
+        return models
 
-    def sweep(self, *usual: float, least: float = 0, below: float = 1e6) -> list[float]:
-        typed = self.s.sweep.split(",") if self.s.sweep else usual
-        values = [cli.converted("sweep", value, float) for value in typed]
+    def typed_flags(self, given: Flags) -> Flags:
+        """Convert the samplers' flags. Each must apply to at least one of the models."""
+        samplers = [model.Sampler for model in self.models] or [SamplerConfig]
+        owner = self.models[0].name if self.models else "this probe"
+        converted: Flags = {}
+        for name, value in given.items():
+            takers = [sampler for sampler in samplers if name in names_of(sampler)]
+            converted |= flags.typed({name: value}, (takers or samplers)[0], owner)
+        return converted
+
+    def settings_used(self) -> Row:
+        """Describe this run of a probe, for its .settings.json."""
+        used = vars(self.options) | {"num_samples": self.num_samples}
+        if self.models:
+            used = vars(self.models[0].Sampler()) | used
+        checkpoints = {}
+        for model in self.models:
+            checkpoints[model.name] = {"step": model.stored.step, "weights": self.digest(model)}
+        return used | self.flags | {"checkpoints": checkpoints}
+
+    def sweep(self, *default: float, least: float = 0, below: float = 1e6) -> list[float]:
+        """Return the values in --sweep, or else these."""
+        typed = self.options.sweep.split(",") if self.options.sweep else default
+        values = [flags.converted("sweep", value, float) for value in typed]
         if not all(least <= value < below for value in values):
-            raise ValueError(f"--sweep takes numbers from {least} to below {below:g}, with commas")
+            raise UserError(f"--sweep takes numbers from {least} to below {below:g}, with commas")
         return values
 
-    def progress(self, items: Iterable[Any], label: str) -> Iterable[Any]:
+    def progress(self, items: Iterable[Item], label: str) -> Iterable[Item]:
         return tqdm(items, cli.printable(label), leave=False, delay=1)
 
-    def with_bonus(self) -> Iterator[tuple[str, Model, float]]:
-        """Each model; then, under --keep_bonus, each one without CTR-Reg again with the bonus."""
-        yield from ((model.name, model, 0.0) for model in self.models)
-        plain = [model for model in self.models if not model.config.ctr_lambda] or self.models
-        if bonus := self.s.keep_bonus:
-            yield from ((f"{model.name} + {bonus:g} nats", model, bonus) for model in plain)
+    # Samples.
 
-    def sampler(self, model: Model, **changes: Any) -> Any:
-        return model.Sampler(**self.flags | changes)
-
-    def knobs(self, model: Model, *guidances: float) -> list[Row]:
-        """Changes to a flow's sampler, as far as it has them."""
-        knobs: list[Row] = [{}, {"steps": max(2, model.total_steps(self.s) // 2)}]
-        knobs += [{"noise_scale": 0.75 * model.config.noise_scale}, {"churn": 0.0}, {"churn": 1.5}]
-        knobs += [{"guidance": w} for w in guidances]
-        return [knob for knob in knobs if knob.keys() <= vars(self.sampler(model)).keys()]
-
-    def samples(self, model: Model, rule: Rule | None = None, **changes: Any) -> list[Sample]:
-        """Under the flags' sampler with these changes. Each is saved as it finishes, under a name
-        that follows the weights, the settings and the code that drew it."""
-        s = self.sampler(model, **changes)
-        if s.ace_lambda and not rule:
-            return self.steered(model, self.direction(model), **changes)
-        free = "num_samples", "batch_size", "ace_", "direction"  # a rule stands for ACE's settings
-        key: list[Any] = [item for item in asdict(s).items() if not item[0].startswith(free)]
-        key += [v.tolist() if isinstance(v, Tensor) else v for v in (rule[0] if rule else ())]
-        code = [*map(Path.read_bytes, sorted([*ROOT.glob("*.py"), *ROOT.glob("[fp]*/*.py")]))]
-        where = self.digest(model), model.config, model.precision, model.device.type
-        name = hashlib.sha256(repr((key, code, where)).encode()).hexdigest()[:16]
-        path = CACHE / f"samples-{name}.jsonl"
-        with checkpoint.writing(path), FileLock(path.with_suffix(".lock")):
-            log.write(path, rows := log.read(path))  # without a line that was cut short
-            label = cli.printable(f"{model.name} {changes or ''}")[-50:]
-            for new in sample.samples(model, s, rule and rule[1], None, len(rows), label):
-                pooled = None if new.pooled is None else new.pooled.tolist()
-                rows.append(new._asdict() | {"pooled": pooled})
-                log.append(path, rows[-1])
-        stored = (Sample(**row) for row in rows[: s.num_samples])
-        return [item._replace(pooled=item.pooled and torch.tensor(item.pooled)) for item in stored]
-
-    def plain(self, model: Model, **changes: Any) -> list[Sample]:
-        return self.samples(model, None, **changes | {"ace_lambda": 0.0})
-
-    def direction(self, model: Model) -> Tensor:
-        return sample.direction(model, self.sampler(model))
-
-    def steered(self, model: Model, d: Tensor, **changes: Any) -> list[Sample]:
-        dose = sample.dose(model, self.sampler(model, **{"ace_lambda": self.ace_lambda} | changes))
-        hook = ace.steer(d.to(model.device), dose)
-        return self.samples(model, (("ACE", dose, d), lambda _: hook), **changes)
-
-    def evidence(self, model: Model) -> tuple[Tensor, Tensor]:
-        """The pooled feedback and the ranking from which d is estimated."""
-        s = model.Sampler(self.s.direction_samples, self.s.batch_size, sample.ESTIMATION_SEED)
-        return sample.evidence(self.samples(model, **asdict(s)))
-
-    def corpora(self, model: Model) -> Iterator[tuple[corpus.Corpus, data.Tokens]]:
-        """--data; else the ACE paper's human reference at its size; else the run's own."""
-        c = model.config
-        limit = self.s.max_docs
-        like_elf = "flow" in model.OFFERS and (c.preset, c.data) == ("paper", "openwebtext")
-        if self.s.data or like_elf:
-            parts = corpus.Corpus(self.s.data or "xsum", self.s.text_column, c.lines).parts
-        else:
-            parts = [prepare.corpus(c, c.val_data or c.data)]
-            limit = c.max_docs if limit is None and not c.val_data else limit
-        for part in parts:
-            for source in part.hubs:
-                cli.say(f"real text: {source.about}")
-            yield part, data.tokenise(part, model.tokenizer, limit or 0)
-
-    def held_out(self, model: Model) -> Iterator[tuple[Row, HeldOut]]:
-        """Each corpus's sequences that no model with this tokenizer was trained on, with labels."""
-        alike = [other for other in self.models if other.tokenizer.name == model.tokenizer.name]
-        known = [extent for other in alike for extent in prepare.history(other)]
-        for part, tokens in self.corpora(model):
-            train_split = any(source.split == "train" for source in part.hubs)
-            own = corpus.absolute(part.name) == model.config.data and model.stored.holds_out
-            tokens = tokens._replace(split=tokens.split if own or train_split else 0)
-            rows = prepare.unseen(model, tokens, known, self.s.eval_size, part.name)
-            sure = "yes" if rows.sure else "unknown"
-            yield {"corpus": Path(part.name).name, "held_out": sure}, rows
-
-    def real(self, model: Model, count: int = 0) -> list[Sample]:
-        return self.real_texts(model)[: count or self.s.num_samples]
-
-    def read_real(self, model: Model) -> list[Sample]:
-        """In the model's own tokens and length, from each corpus in turn; held out, if ample."""
-        each = []
-        for part, (stream, split, *_) in self.corpora(model):
-            if len(stream) < model.config.length:
-                raise ValueError(f"{part.name} is shorter than one sample: give more in --data")
-            ample = len(stream) - split >= REAL_ROWS * model.config.length
-            rows = model.rows(stream[split * ample :])
-            if part.name == "xsum":  # the paper reads each article from its start
-                rows.ends = data.document_ends(rows.stream, rows.eos)
-                rows.starts = np.concatenate([[0], rows.ends[:-1]])
-            x = rows.read(rows.spread(max(REAL_ROWS, self.s.num_samples))).x
-            each.append(x[torch.randperm(len(x), generator=runtime.seeded("real"))].tolist())
-        return [model.sample_of(row) for turn in zip_longest(*each) for row in turn if row]
-
-    def human(self, model: Model) -> list[str]:
-        return [item.text for item in self.real(model, REAL_ROWS)] if self.s.bar is None else []
-
-    def calibrated(self, real: list[str]) -> Row:
-        """The human bar, with its interval and the number of texts behind it."""
-        if self.s.bar is not None or not real:
-            return {"bar": metrics.PAPER_BAR if self.s.bar is None else self.s.bar}
-        shares = [metrics.seq_rep(text) for text in real]
-        return metrics.estimate("bar", shares, metrics.percentile_95) | {"bar_n": len(real)}
+    def sampler(self, model: Model, **changes: object) -> SamplerKind:
+        """Build a model's sampler from the flags that it takes, with these changes."""
+        names = names_of(model.Sampler)
+        chosen: Flags = {"num_samples": self.num_samples}
+        if isinstance(model, Uniform) and not model.config.source_column:
+            chosen["greedy_steps"] = 0  # the paper's sampler, and not sample.py's default
+        chosen |= self.flags | changes
+        return cast(SamplerKind, model.sampler(**{k: v for k, v in chosen.items() if k in names}))
 
     @functools.cached_property
-    def scorer(self) -> Scorer | None:
-        if (name := self.s.scorer) == "auto":
-            large = self.large if self.models else self.device.type == "cuda"
-            name = "openai-community/gpt2" + "-large" * large
-            cli.say(f"scoring with {name}, a download of {3.2 if large else 0.5} GB; see --scorer")
-        return None if name == "none" else Scorer(name, self.device)
+    def s(self) -> SamplerKind:
+        """Return the first model's sampler."""
+        return self.sampler(self.models[0])
 
-    def needed_scorer(self) -> Scorer:
-        if not self.scorer:
-            raise ValueError("this needs a language model: drop --scorer=none")
-        return self.scorer
+    def digest(self, model: Model) -> str:
+        if model not in self.digests:
+            self.digests[model] = checkpoint.digest(model.state_dict())
+        return self.digests[model]
 
-    def text_nll(self, texts: list[str]) -> np.ndarray:
-        """In bf16 only on request: that moves a perplexity by about 1%."""
-        scorer = self.needed_scorer()
-        new = sorted(set(texts) - self.nats.keys(), key=len)
-        for start in self.progress(range(0, len(new), 64), "scoring"):
-            with runtime.autocast(self.device, self.s.precision):
-                group = new[start : start + 64]
-                self.nats |= zip(group, metrics.text_nll(*scorer.prepared(group)))
-        return np.array([self.nats[text] for text in texts]).reshape(-1, 2)
+    @functools.cached_property
+    def code_digest(self) -> str:
+        """Name the code that draws the samples. A class from a notebook has no file to go by."""
+        for model in self.models:
+            for kind in type(model).__mro__[:-1]:
+                if not hasattr(sys.modules.get(kind.__module__), "__file__"):
+                    return uuid.uuid4().hex
+        return provenance.code_digest()
 
-    def measure(self, texts: list[str], tokens: list[list[int]], bar: Row) -> Row:
-        totals = self.text_nll(texts) if self.scorer else None
-        row = metrics.summary(texts, tokens, bar["bar"], totals, self.s.n) | bar
-        return row | ({"scorer": self.scorer.name} if self.scorer else {})
+    def samples(self, model: Model, rule: Rule | None = None, **changes: object) -> list[Sample]:
+        """Draw samples under the flags, with these changes.
+
+        Each is saved as it finishes, in a file whose name follows the weights, the settings and
+        the code. So an interrupted probe goes on, and probes share their samples.
+        """
+        s = self.sampler(model, **changes)
+        settings = asdict(s)
+        del settings["num_samples"], settings["batch_size"]  # these change no sample
+        if isinstance(s, AceSamplerConfig):  # a rule stands for all of ACE's settings
+            for name in names_of(AceSamplerConfig) - names_of(SamplerConfig):
+                del settings[name]
+            if s.ace_lambda and rule is None:
+                assert isinstance(model, SelfConditioned)
+                rule = ace_rule(self_conditioned.direction(model, s), model.dose(s))
+
+        hardware = model.precision, model.device.type
+        key = settings, rule and rule.key, self.digest(model), model.config, hardware
+        name = hashlib.sha256(repr((key, self.code_digest)).encode()).hexdigest()[:16]
+        path = CACHE / f"samples-{name}.jsonl"
+        with files.writing(path), FileLock(path.with_suffix(".lock")):
+            rows = files.read_rows(path)
+            files.write_rows(path, rows)  # this drops a line that was cut short
+            label = cli.printable(f"{model.name} {changes or ''}")[:50]
+            feedback = rule.hook_for if rule else None
+            for new in sampling.samples(model, s, feedback, start=len(rows), label=label):
+                as_list = None if new.pooled is None else new.pooled.tolist()
+                rows.append(new._asdict() | {"pooled": as_list})
+                files.append_row(path, rows[-1])
+
+        samples = []
+        for row in rows[: s.num_samples]:
+            pooled = None if row["pooled"] is None else torch.tensor(row["pooled"])
+            samples.append(Sample(row["text"], row["tokens"], pooled, row["passes"]))
+        return samples
+
+    def with_bonus(self) -> Iterator[tuple[str, ModelKind, float]]:
+        """Yield each model with its name. Under --keep_bonus, those without CTR-Reg come again."""
+        for model in self.models:
+            yield model.name, model, 0.0
+        bonus = self.flags.get("keep_bonus")
+        if bonus:
+            uniform = [model for model in self.models if isinstance(model, Uniform)]
+            plain = [model for model in uniform if not model.config.ctr_lambda]
+            for model in plain or uniform:
+                yield f"{model.name} + {bonus:g} nats", model, bonus
+
+    # Real text.
+
+    @functools.cached_property
+    def eval_size(self) -> int:
+        """Return --eval_size. By default a CPU gives a large network fewer rows."""
+        if self.options.eval_size:
+            return self.options.eval_size
+        sizes = [sum(p.numel() for p in model.parameters()) for model in self.models]
+        if self.device.type == "cpu" and max(sizes) > LARGE_NETWORK:
+            cli.say("a large network on a CPU gets 64 rows; --eval_size=512 narrows the intervals")
+            return 64
+        return 512
+
+    def held_out(self, model: Model) -> Iterator[tuple[Row, HeldOut]]:
+        """Yield each corpus's rows that no model with this tokenizer was trained on."""
+        trained_on = []
+        for other in self.models:
+            if other.tokenizer.name == model.tokenizer.name:
+                other.stored.trained_on = prepare.history(other)
+                trained_on += other.stored.trained_on
+        return real_text.held_out(model, self.options, trained_on, self.eval_size)
+
+    def real(self, model: Model, count: int = 0) -> list[Sample]:
+        """Return real texts that have the model's tokens and length."""
+        if model not in self.real_samples:
+            self.real_samples[model] = real_text.real_samples(model, self.options, self.num_samples)
+        return self.real_samples[model][: count or self.num_samples]
+
+    # Scores.
+
+    def bar(self, model: Model) -> Row:
+        """Return the human bar for this model's texts."""
+        if model not in self.bars:
+            real = self.real(model, real_text.REAL_ROWS) if self.options.bar is None else []
+            self.bars[model] = self.judge.human_bar([sample.text for sample in real])
+        return self.bars[model]
 
     def score(self, model: Model, samples: list[Sample]) -> Row:
-        texts = [item.text for item in samples]
-        row = self.measure(texts, list(map(model.counted, samples)), self.bar(model))
+        """Measure the samples' Gen-PPL, entropy and repetition."""
+        texts = [sample.text for sample in samples]
+        tokens = [model.entropy_tokens(sample) for sample in samples]
+        row = self.judge.summary(texts, tokens, self.bar(model))
         if model.config.data == "fables":
-            row["grammatical"] = float(np.mean(sum(map(fables.grammatical, texts), []) or [False]))
+            verdicts = [verdict for text in texts for verdict in fables.grammatical(text)]
+            row["grammatical"] = float(np.mean(verdicts)) if verdicts else 0.0
         return row
 
     def reference(self) -> Row:
+        """Score real text in the same way."""
         return {"ckpt": REAL} | self.score(self.models[0], self.real(self.models[0]))
 
-    def quality(self, texts: list[str], names: set[str]) -> Row:
-        row = {f"distinct_{n}": metrics.distinct(texts, n) for n in (1, 3)}
-        if "nonwords" in names:
-            row["non_words"], row["with_non_words"] = metrics.non_words(texts)
-        if "bleu" in names:
-            row["self_bleu"] = metrics.self_bleu(texts)
-        if "cola" in names:
-            row["cola"] = metrics.acceptability(texts, classifier(self.s.cola_model, self.device))
-        return row
 
-    def mauve(self, texts: list[str], real: list[str]) -> Row:
-        sides = [list(filter(str.strip, side)) for side in (texts, real)]
-        metrics.require_mauve_size(min(map(len, sides)))
-        ours, theirs = (torch.stack([*map(self.feature, side)]) for side in sides)
-        os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")  # faiss brings a second OpenMP
-        return dict(zip(("mauve", "mauve_std"), metrics.mauve(ours, theirs)))
+def ace_rule(d: Tensor, dose: float) -> Rule:
+    return Rule(("ACE", dose, d.tolist()), lambda indices: ace.steer(d, dose))
+
+
+UniformLab = Lab[Uniform, UniformSamplerConfig]
+
+
+class FlowLab(Lab[SelfConditioned, FlowSamplerConfig]):
+    """The lab of the ACE paper's experiments."""
+
+    @property
+    def ace_lambda(self) -> float:
+        """Return the dose of a row that must be steered: the flag's, or else the paper's."""
+        return self.flags.get("ace_lambda") or 2.0
+
+    def plain(self, model: SelfConditioned, **changes: object) -> list[Sample]:
+        return self.samples(model, None, **changes | {"ace_lambda": 0.0})
+
+    def direction(self, model: SelfConditioned) -> Tensor:
+        return self_conditioned.direction(model, self.sampler(model))
+
+    def steered(self, model: SelfConditioned, d: Tensor, **changes: object) -> list[Sample]:
+        """Draw samples with any direction d subtracted."""
+        dose = model.dose(self.sampler(model, ace_lambda=self.ace_lambda))
+        return self.samples(model, ace_rule(d.to(model.device), dose), **changes)
+
+    def evidence(self, model: SelfConditioned) -> tuple[Tensor, Tensor]:
+        """Return the pooled feedback and the repetition from which d is estimated."""
+        s = model.Sampler(
+            num_samples=self.s.direction_samples,
+            batch_size=self.s.batch_size,
+            seed=self_conditioned.ESTIMATION_SEED,
+        )
+        pooled, repetition = self_conditioned.evidence(self.samples(model, **asdict(s)))
+        if len(pooled) < 10:
+            raise UserError("this probe needs 10 whole samples or more: raise --direction_samples")
+        return pooled, repetition
+
+    def other_samplers(self, model: Flow, *guidances: float) -> list[Flags]:
+        """List changes to a flow's sampler, as far as it has those flags."""
+        changes: list[Flags] = [
+            {},
+            {"steps": max(2, model.total_steps(self.s) // 2)},
+            {"noise_scale": 0.75 * model.config.noise_scale},
+            {"churn": 0.0},
+            {"churn": 1.5},
+        ]
+        changes += [{"guidance": w} for w in guidances]
+        return [change for change in changes if change.keys() <= names_of(model.Sampler)]

@@ -1,6 +1,6 @@
 """CTR-Reg with no training: the best possible network for a small Markov chain, in closed form.
 
-Shapes: K tokens, a chain's transitions (K, K), texts (N, L), and laws over tokens (N, L, K).
+Shapes: K tokens, a chain's transitions (K, K), texts (N, L), and predictions (N, L, K).
 """
 
 import torch
@@ -8,9 +8,10 @@ from torch import Tensor
 
 import metrics
 import usdm
-from probes import Panel, Rows, probe, reads
+from families.uniform import damage
+from probes import Rows, panels, probe
 from probes.lab import Lab
-from probes.retention import accuracies, damage
+from probes.retention import accuracies
 from support import runtime
 
 MOVES = (0.02, 0.4, 0.3, 0.2, 0.02, 0.02, 0.02, 0.02)  # the chance of moving 0, 1, 2... tokens on
@@ -30,28 +31,29 @@ def texts(transitions: Tensor, count: int, length: int, generator: torch.Generat
 
 
 def from_the_others(transitions: Tensor, z: Tensor, alpha: Tensor) -> Tensor:
-    """Each clean token's law given every noisy token but its own. This minimises the NELBO."""
+    """Predict each clean token from every noisy token but its own. This minimises the NELBO."""
     evidence = usdm.noised(usdm.one_hot(z, len(transitions)), alpha).unbind(1)
+    # The forward-backward algorithm: carry the evidence inwards from each end of the text.
     left = [torch.ones_like(evidence[0])]
     right = left.copy()
     for before, after in zip(evidence[:-1], evidence[:0:-1]):
         left.append((left[-1] * before) @ transitions)
         right.append((right[-1] * after) @ transitions.T)
-    law = torch.stack(left, 1) * torch.stack(right[::-1], 1)
-    return law / law.sum(-1, keepdim=True)
+    p = torch.stack(left, 1) * torch.stack(right[::-1], 1)
+    return p / p.sum(-1, keepdim=True)
 
 
-def optimum(law: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor, ctr_lambda: float) -> Tensor:
-    """The minimiser of Eq. 9, from that of the NELBO.
+def optimum(p: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor, ctr_lambda: float) -> Tensor:
+    """Find the prediction that minimises Eq. 9, from the one that minimises the NELBO.
 
     With h as in Eq. 6, every token but the displayed one has its h multiplied by one factor m, as
     far as a probability of 0 allows. m is where the two terms' slopes cancel.
     """
-    K = law.shape[-1]
-    shown = usdm.one_hot(z, law.shape[-1])
-    h = usdm.noised(law, alpha)
+    K = p.shape[-1]
+    shown = usdm.one_hot(z, p.shape[-1])
+    h = usdm.noised(p, alpha)
     h_z = usdm.pick(h, z)
-    clean = usdm.pick(law, z) * (K * alpha + 1 - alpha) / h_z  # the chance that z is x
+    clean = usdm.pick(p, z) * (K * alpha + 1 - alpha) / h_z  # the chance that z is x
     low = torch.zeros_like(h_z)
     high = torch.ones_like(h_z)
     for _ in range(50):  # bisection
@@ -66,22 +68,27 @@ def optimum(law: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor, ctr_lambda: f
     return others + own[..., None] * shown
 
 
-@probe("", "ours", Panel("lambda_K", "clean_acc copy_rate still_changing"))
-@reads("sweep seed")
+@probe(
+    "",
+    "ours",
+    *panels("lambda_K", "clean_acc", "copy_rate", "still_changing"),
+    flags={"sweep", "seed"},
+)
 def markov(lab: Lab) -> Rows:
     """Does a perfect network overwrite right tokens, and what does ctr_lambda x K (--sweep) do?"""
     transitions = chain()
-    generator = runtime.seeded(lab.s.seed)
+    generator = runtime.seeded(lab.seed)
     K = len(MOVES)
     x = texts(transitions, 200, 64, generator)
     z = damage(x, RATE, K, generator)
-    t = RATE * K / (K - 1) / 0.999  # a redraw can land on x, and damage never does
-    alpha, dalpha = usdm.log_linear(torch.tensor(t, dtype=torch.float64))
+    # A redraw can land on x, and damage never does, so alpha is a little under 1 - RATE.
+    alpha = torch.tensor(1 - RATE * K / (K - 1), dtype=torch.float64)
+    _, dalpha = usdm.log_linear(1 - alpha)
     for weight in lab.sweep(0, 1, 2, 5, 10, 20):
 
         def network(z: Tensor, sigma: Tensor, ctr_lambda: float = weight / K) -> Tensor:
-            law = from_the_others(transitions, z, alpha)
-            return optimum(law, z, alpha, dalpha, ctr_lambda).log()
+            p = from_the_others(transitions, z, alpha)
+            return optimum(p, z, alpha, dalpha, ctr_lambda).log()
 
         states = [z, *usdm.greedy_tail(network, lambda logits: logits, z, K, 20)]
         row = {"lambda_K": weight} | accuracies(x, z, states[1])

@@ -1,7 +1,7 @@
 """Does a uniform-state model keep the tokens that are right? One network pass at a time."""
 
 from collections.abc import Iterator
-from itertools import product
+from statistics import fmean
 
 import pandas
 import torch
@@ -9,120 +9,173 @@ from torch import Tensor
 
 import metrics
 import usdm
-from families.uniform import damage
-from probes import DATA, MODEL, Panel, Row, Rows, probe, reads
-from probes.lab import Lab, Model
+from config import TokenSamplerConfig
+from families import Family, likelihood
+from families.uniform import Uniform, damage
+from probes import DATA, MODEL, Panel, Row, Rows, panels, probe
+from probes.lab import Lab, UniformLab
 from support import runtime
-from support.text.rows import likelihood
+from support.text.tokenizer import GPT2_VOCAB
 
-SHARES = "clean_acc corrupted_acc overall_acc copy_rate"
+TokenLab = Lab[Family, TokenSamplerConfig]
+
+ACCURACIES = ("clean_acc", "corrupted_acc", "overall_acc", "copy_rate")
 GROUPS = ("corrupted, wrong", "corrupted, right", "clean, wrong", "clean, right")
+DRAWS = 10  # of noise, for each row's bound
 
 
 def accuracies(x: Tensor, z: Tensor, guessed: Tensor) -> Row:
-    """Inside the frame. Intervals resample whole sequences."""
-    row = Row()
-    for name, event, among in (
-        ("clean_acc", guessed == x, z == x),
-        ("corrupted_acc", guessed == x, z != x),
-        ("overall_acc", guessed == x, x >= 0),
-        ("copy_rate", guessed == z, z != x),
-    ):
-        counts = torch.stack([event & among, among], 1)[..., 1:-1].sum(-1)
-        row |= metrics.estimate(name, counts, metrics.ratio)
+    """Compare a guess with the clean tokens x and the displayed ones z, inside the rows' frame."""
+
+    def share(name: str, event: Tensor, among: Tensor) -> Row:
+        hits = (event & among)[:, 1:-1].sum(1)
+        chances = among[:, 1:-1].sum(1)
+        return metrics.estimate(name, torch.stack([hits, chances], 1), metrics.ratio)
+
+    is_right = guessed == x
+    is_clean = z == x
+    row = share("clean_acc", is_right, among=is_clean)
+    row |= share("corrupted_acc", is_right, among=~is_clean)
+    row |= share("overall_acc", is_right, among=torch.ones_like(is_clean))
+    row |= share("copy_rate", guessed == z, among=~is_clean)
     return row
 
 
-def average(rows: list[Row], column: str, name: str, *keys: str) -> None:
-    """Gives each row the mean of a column over the rows that share these keys, if there are any."""
+def add_mean(rows: list[Row], column: str, name: str, over_same: tuple[str, ...] = ()) -> None:
+    """Give each row, as `name`, the mean of a column over the rows that are like it."""
+    groups: dict[tuple, list[Row]] = {}
     for row in rows:
-        if len(alike := [r[column] for r in rows if all(r[key] == row[key] for key in keys)]) > 1:
-            row[name] = sum(alike) / len(alike)
+        groups.setdefault(tuple(row[key] for key in over_same), []).append(row)
+    for group in groups.values():
+        if len(group) > 1:
+            mean = fmean(row[column] for row in group)
+            for row in group:
+                row[name] = mean
 
 
 def beside_plain(lab: Lab, rows: list[Row], *keys: str) -> Iterator[tuple[Row, Row]]:
-    """Each row of a model with CTR-Reg, and that of the first with its loss and without it."""
-    models = [model for model in lab.models if "uniform" in model.OFFERS]
-    plain = {m.config.loss: m.name for m in reversed(models) if not m.config.ctr_lambda}
-    rivals = {m.name: plain.get(m.config.loss) for m in models if m.config.ctr_lambda}
-    for row, other in product(rows, rows):
-        if rivals.get(row["ckpt"]) == other["ckpt"] and all(row[k] == other[k] for k in keys):
-            yield row, other
+    """Pair each row of a CTR-Reg model with that of the first model of its loss without CTR-Reg."""
+    models = [model for model in lab.models if isinstance(model, Uniform)]
+    plain_of_loss: dict[str, str] = {}
+    for model in models:
+        if not model.config.ctr_lambda:
+            plain_of_loss.setdefault(model.config.loss, model.name)
+
+    by_name = {(row["ckpt"], *(row[key] for key in keys)): row for row in rows}
+    for model in models:
+        if model.config.ctr_lambda and model.config.loss in plain_of_loss:
+            for (name, *values), row in by_name.items():
+                rival = (plain_of_loss[model.config.loss], *values)
+                if name == model.name and rival in by_name:
+                    yield row, by_name[rival]
 
 
-@probe("uniform", "CTR-Reg Figure 1; Tables 1, 7, 9, 12-16, 18, 20, 21", Panel("rate", SHARES))
-@reads(f"{MODEL} {DATA} eval_size sweep keep_bonus")
-def corruption(lab: Lab) -> Rows:
+@probe(
+    "uniform",
+    "CTR-Reg Figure 1; Tables 1, 7, 9, 12-16, 18, 20, 21",
+    *panels("rate", *ACCURACIES),
+    flags=MODEL | DATA | {"eval_size", "sweep", "keep_bonus"},
+)
+def corruption(lab: UniformLab) -> Rows:
     """In a text of which a share (--sweep) is damaged, are good tokens kept and bad ones mended?"""
     rows = []
     for name, model, bonus in lab.with_bonus():
-        for about, (x, *_) in lab.held_out(model):
+        for about, held_out in lab.held_out(model):
+            x = held_out.batch.x
             for rate in lab.progress(lab.sweep(0.1, 0.2, 0.3, 0.4, below=1), name):
-                z = damage(x, rate, model.config.vocab_size, runtime.seeded(lab.s.seed, rate))
+                z = damage(x, rate, model.config.vocab_size, runtime.seeded(lab.seed, rate))
                 row = {"ckpt": name, "rate": rate} | about
                 rows.append(row | accuracies(x, z, model.guess(z, rate, bonus)))
-    for name in SHARES.split():
-        average(rows, name, f"mean_{name}", "ckpt", "corpus")  # over rates
-        average(rows, name, f"grand_{name}", "ckpt")  # and over corpora
+
+    # The paper's tables average over the rates, and then over the corpora.
+    for column in ACCURACIES:
+        add_mean(rows, column, f"mean_{column}", over_same=("ckpt", "corpus"))
+        add_mean(rows, column, f"grand_{column}", over_same=("ckpt",))
     for row, plain in beside_plain(lab, rows, "corpus", "rate"):
         row["gain_acc"] = row["clean_acc"] - plain["clean_acc"]
-    average([row for row in rows if "gain_acc" in row], "gain_acc", "headline_gain_acc")
+    add_mean([row for row in rows if "gain_acc" in row], "gain_acc", "headline_gain_acc")
     yield from rows
 
 
-def bounds(lab: Lab) -> Iterator[tuple[Model, Tensor, Row]]:
-    """`bits_over_first` is paired: it is on the same rows as the first model that has these."""
-    first: dict[bytes, Tensor] = {}
+def bounds(lab: TokenLab) -> Iterator[tuple[Family, Tensor, Row]]:
+    """Yield each model's bound on each corpus, with the rows that it was measured on.
+
+    `bits_over_first` compares a model with the first that had the same rows, under the same noise.
+    """
+    first_nats: dict[bytes, Tensor] = {}
     for model in lab.models:
-        for about, rows in lab.held_out(model):
-            nats = model.row_nll(rows.x, 10, lab.s.seed)
-            row = {"ckpt": model.name} | about | likelihood(nats, rows)
-            if (other := first.setdefault(rows.x.numpy().tobytes(), nats)) is not nats:
-                difference = likelihood(nats - other, rows)
-                row |= {f"bits_over_first{s}": difference[f"bits_per_byte{s}"] for s in ("", "_ci")}
-            yield model, rows.x, row
+        for about, held_out in lab.held_out(model):
+            x, _, given = held_out.batch
+            nats = likelihood.row_nll(model, x, DRAWS, lab.seed, given, label="the bound")
+            row = {"ckpt": model.name} | about | likelihood.per_token_and_byte(nats, held_out)
+            key = x.numpy().tobytes()
+            if key in first_nats:
+                difference = likelihood.per_token_and_byte(nats - first_nats[key], held_out)
+                row["bits_over_first"] = difference["bits_per_byte"]
+                row["bits_over_first_ci"] = difference["bits_per_byte_ci"]
+            else:
+                first_nats[key] = nats
+            yield model, x, row
 
 
-def by_group(lab: Lab, model: Model, texts: Tensor) -> Rows:
-    """The mean loss in each of GROUPS and each tenth of noise. A text meets each tenth of time."""
+def loss_by_group(lab: Lab, model: Uniform, texts: Tensor) -> Rows:
+    """Yield the mean loss of the tokens in each of GROUPS, for each tenth of the noise level."""
     K = model.config.vocab_size
-    generator = runtime.seeded(lab.s.seed, device=model.device)
-    parts = []
-    for text in lab.progress(texts.to(model.device), model.name):
+    generator = runtime.seeded(lab.seed, device=model.device)
+    tokens = []  # each token's group, noise level and loss
+    for text in lab.progress(texts.to(model.device), "the loss by group"):
+        # Show the text at one time from each tenth of the schedule.
+        x = text.repeat(10, 1)
         alpha, dalpha = model.schedule(usdm.stratified_times(10, generator)[:, None])
-        z = usdm.corrupt(x := text.repeat(10, 1), alpha, K, generator)
+        z = usdm.corrupt(x, alpha, K, generator)
         features = model.infer(z, -alpha[:, 0].log())
-        right = usdm.predict(model.head, features, z, K, model.SCORES) == x
-        noise = ((10 * (1 - alpha)).floor().clamp(max=9) + 0.5).expand_as(x)
+
+        is_right = usdm.predict(model.head, features, z, K, model.SCORES) == x
+        group = 2 * (z == x) + is_right  # its index in GROUPS
+        tenth = (10 * (1 - alpha)).floor().clamp(max=9).expand_as(x)
         loss = model.each_token(model.bound, features, x, z, alpha, dalpha)
-        parts.append(torch.stack([2 * (z == x) + right, noise, loss], -1).flatten(0, 1).cpu())
-    frame = pandas.DataFrame(torch.cat(parts).double().numpy(), columns=["group", "noise", "loss"])
-    for (group, noise), loss in frame.groupby(["group", "noise"])["loss"]:
-        row = {"group": GROUPS[int(group)], "noise": noise / 10}
-        yield row | {"tokens": len(loss), "loss": loss.mean()}
+        tokens.append(torch.stack([group, tenth, loss], -1).flatten(0, 1).cpu())
+
+    frame = pandas.DataFrame(torch.cat(tokens).double().numpy(), columns=["group", "tenth", "loss"])
+    for (group, tenth), losses in frame.groupby(["group", "tenth"])["loss"]:
+        yield {
+            "group": GROUPS[int(group)],
+            "noise": (tenth + 0.5) / 10,
+            "tokens": len(losses),
+            "loss": losses.mean(),
+        }
 
 
-@probe("nll", "CTR-Reg Figures 5, 8; Tables 3-6", Panel("noise", "loss", log="y", by="group"))
-@reads(f"{MODEL} {DATA} eval_size")
-def nelbo(lab: Lab) -> Rows:
+@probe(
+    "nll",
+    "CTR-Reg Figures 5, 8; Tables 3-6",
+    Panel("noise", "loss", log_y=True, by="group"),
+    flags=MODEL | DATA | {"eval_size"},
+)
+def nelbo(lab: TokenLab) -> Rows:
     """What is the validation perplexity, and which mistakes does the loss charge for?"""
-    models, texts, totals = map(list, zip(*bounds(lab)))
-    average(totals, "nelbo_ppl", "mean_ppl", "ckpt")  # over corpora
+    results = list(bounds(lab))
+    totals = [row for _, _, row in results]
+    add_mean(totals, "nelbo_ppl", "mean_ppl", over_same=("ckpt",))
     for row, plain in beside_plain(lab, totals, "corpus"):
-        row |= {f"{k}_change": row[k] / plain[k] - 1 for k in ("nelbo_ppl", "mean_ppl") if k in row}
+        for column in "nelbo_ppl", "mean_ppl":
+            if column in row:
+                row[f"{column}_change"] = row[column] / plain[column] - 1
     yield from totals
-    for model, x, total in zip(models, texts, totals):
-        for row in by_group(lab, model, x) if "uniform" in model.OFFERS else []:
-            yield {"ckpt": model.name, "corpus": total["corpus"]} | row
+
+    for model, x, total in results:
+        if isinstance(model, Uniform) and not model.config.source_column:
+            for row in loss_by_group(lab, model, x):
+                yield {"ckpt": model.name, "corpus": total["corpus"]} | row
 
 
-@probe("", "CTR-Reg Table 2", Panel("alpha_t", "keep adopt other"))
-@reads("sweep")
+@probe("", "CTR-Reg Table 2", *panels("alpha_t", "keep", "adopt", "other"), flags={"sweep"})
 def transitions(lab: Lab) -> Rows:
     """At alpha_t (--sweep), how often does one step of 512 change a token that is surely wrong?"""
-    logits = torch.full((50_257,), -torch.inf, dtype=torch.float64)
+    logits = torch.full((GPT2_VOCAB,), -torch.inf, dtype=torch.float64)
     logits[1] = 0  # the network wants token 1, and token 0 is on display
     for alpha in lab.sweep(0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, below=1):
-        alpha_s, alpha_t = logits.new_tensor([min(1, alpha + 1 / 512), max(alpha, 1e-12)])
+        alpha_s = logits.new_tensor(min(1, alpha + 1 / 512))
+        alpha_t = logits.new_tensor(max(alpha, 1e-12))
         keep, adopt, *others = usdm.posterior(logits, torch.tensor(0), alpha_s, alpha_t).tolist()
         yield {"alpha_t": alpha, "keep": keep, "adopt": adopt, "other": sum(others)}

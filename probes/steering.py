@@ -1,183 +1,302 @@
 """Does subtracting one direction remove a flow's repetition, at what cost, and against what?"""
 
-import numpy as np
+from statistics import fmean, median
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
-import ace
 import metrics
-import sample
 from families import Sample
-from probes import ACE, DIRECTION, FLOW, QUALITY, REAL, SCORES, Panel, Row, Rows, probe, reads
-from probes.estimators import ROUNDS, climb, cosine, lda, logistic, oriented, placebos, top_pc, unit
-from probes.feedback import DIST_PERIOD, rule
-from probes.lab import REAL_ROWS, Lab, Model
+from families.elf import Flow
+from families.self_conditioned import SelfConditioned, contrast
+from probes import (
+    ACE,
+    DIRECTION,
+    FLOW,
+    QUALITY,
+    REAL,
+    SCORES,
+    Panel,
+    Row,
+    Rows,
+    estimators,
+    feedback,
+    panels,
+    probe,
+)
+from probes.estimators import unit
+from probes.lab import FlowLab
 from probes.mechanism import leading_mode
-from support import runtime
+from probes.real_text import REAL_ROWS
+from support import UserError, runtime
 
-SCORED = f"{ACE} {SCORES}"
+Name = TypeVar("Name")
 REJECTION_LIMIT = 20  # rejection gives up after this many draws for each clean sample wanted
 
 
-def matched(lab: Lab, model: Model, column: str, runs: dict) -> Rows:
-    """Each run's scores. Quality is of the accepted texts, all cut to a length that most reach."""
-    lengths = sorted(len(metrics.words(item.text)) for samples in runs.values() for item in samples)
-    words = lab.s.words or max(4, lengths[len(lengths) // 4])
+def texts_of(samples: list[Sample]) -> list[str]:
+    return [sample.text for sample in samples]
+
+
+def at_matched_length(
+    lab: FlowLab, model: SelfConditioned, column: str, runs: dict[Name, list[Sample]]
+) -> Rows:
+    """Score each run. Quality is of the accepted texts, all cut to a length that most reach."""
+    lengths = []
+    for samples in runs.values():
+        lengths += [len(metrics.words(sample.text)) for sample in samples]
+    words = lab.options.words or max(4, sorted(lengths)[len(lengths) // 4])
+
     for name, samples in runs.items():
-        texts = [item.text for item in samples]
-        row = {column: name} | lab.score(model, samples) | lab.quality(texts, {"nonwords"})
-        clean = [text for text in texts if metrics.is_clean(text, row["bar"])]
-        cut = [metrics.first_words(t, words) for t in clean if len(metrics.words(t)) >= words]
-        row |= {"matched_words": words, "matched_n": len(cut)}
-        if lab.scorer:
-            row |= metrics.estimate("matched_ppl", lab.text_nll(cut), metrics.perplexity)
-        yield row | lab.quality(cut, lab.extras - {"nonwords"} | {"bleu"})
+        texts = texts_of(samples)
+        row: Row = {column: name}
+        row |= lab.score(model, samples) | lab.judge.quality(texts, {"nonwords"})
+        matched = []
+        for text in texts:
+            if metrics.is_clean(text, row["bar"]) and len(metrics.words(text)) >= words:
+                matched.append(metrics.first_words(text, words))
+        row |= {"matched_words": words, "matched_n": len(matched)}
+        if lab.judge.scorer:
+            row |= metrics.estimate("matched_ppl", lab.judge.text_nll(matched), metrics.perplexity)
+        yield row | lab.judge.quality(matched, (lab.judge.extras - {"nonwords"}) | {"bleu"})
 
 
-def variant(lab: Lab, model: Model, name: str, value: float, count: int = 0) -> list[Sample]:
-    """Samples under one of feedback.py's rules, or under ACE."""
-    count = count or lab.s.num_samples
-    if name == "ACE" or (name, value) == ("mag", 1):
-        return lab.samples(model, num_samples=count, ace_lambda=value * (name == "ACE"))
-    return lab.samples(model, rule(lab, model, name, value), num_samples=count)
+def variant(
+    lab: FlowLab, model: SelfConditioned, name: str, value: float, count: int = 0
+) -> list[Sample]:
+    """Draw samples under ACE, or under one of the rules in feedback.py."""
+    count = count or lab.num_samples
+    if name == "ACE":
+        return lab.samples(model, num_samples=count, ace_lambda=value)
+    if name == "mag" and value == 1:  # this is the plain sampler, whose samples may be cached
+        return lab.plain(model, num_samples=count)
+    return lab.samples(model, feedback.rule(lab, model, name, value), num_samples=count)
 
 
-@probe("flow", "ACE Tables 1, 6", Panel("run", "rep_mean gen_ppl non_words"))
-@reads(f"{ACE} {QUALITY}")
-def steer(lab: Lab, model: Model) -> Rows:
+@probe(
+    "feedback",
+    "ACE Tables 1, 6",
+    *panels("run", "rep_mean", "gen_ppl", "non_words"),
+    flags=ACE | QUALITY,
+    shown=["rep_median", "accept"],
+)
+def steer(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Plain against steered, and against a random direction: what changes besides repetition?"""
-    chance = torch.randn(model.config.channels, generator=runtime.seeded(lab.s.seed, "chance"))
-    runs = {"plain": lab.plain(model), "ACE": lab.steered(model, lab.direction(model))}
-    runs |= {"random direction": lab.steered(model, unit(chance)), REAL: lab.real(model)}
-    return matched(lab, model, "run", runs)
+    random = unit(torch.randn(model.channels, generator=runtime.seeded(lab.seed, "chance")))
+    runs = {
+        "plain": lab.plain(model),
+        "ACE": lab.steered(model, lab.direction(model)),
+        "random direction": lab.steered(model, random),
+        REAL: lab.real(model),
+    }
+    return at_matched_length(lab, model, "run", runs)
 
 
-@probe("flow", "controls for ACE Table 1", Panel("run", "rep_mean rep_median"))
-@reads(f"{SCORED} metrics")
-def controls(lab: Lab, model: Model) -> Rows:
+@probe(
+    "feedback",
+    "controls for ACE Table 1",
+    *panels("run", "rep_mean", "rep_median"),
+    flags=ACE | SCORES | {"metrics"},
+)
+def controls(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Is it this direction that removes repetition, or would any nudge do?"""
     d = lab.direction(model)
-    runs = {REAL: lab.real(model, REAL_ROWS), "plain": lab.plain(model)}
-    runs["no feedback"] = variant(lab, model, "mag", 0)
-    runs |= {"ACE": lab.steered(model, d), "reversed": lab.steered(model, -d)}
-    chance = torch.randn(5, len(d), generator=runtime.seeded(lab.s.seed, "controls"))
-    runs |= {f"random {i}": lab.steered(model, v) for i, v in enumerate(unit(chance), 1)}
+    runs = {
+        REAL: lab.real(model, REAL_ROWS),
+        "plain": lab.plain(model),
+        "no feedback": variant(lab, model, "mag", 0),
+        "ACE": lab.steered(model, d),
+        "reversed": lab.steered(model, -d),
+    }
+    randoms = unit(torch.randn(5, len(d), generator=runtime.seeded(lab.seed, "controls")))
+    for number, random in enumerate(randoms, 1):
+        runs[f"random {number}"] = lab.steered(model, random)
     for name, samples in runs.items():
-        texts = [item.text for item in samples]
-        yield {"run": name} | lab.score(model, samples) | lab.quality(texts, lab.extras)
+        quality = lab.judge.quality(texts_of(samples), lab.judge.extras)
+        yield {"run": name} | lab.score(model, samples) | quality
 
 
-@probe("flow", "ACE Table 2", Panel("alpha", "rep_mean gen_ppl"))
-@reads(f"{FLOW} {SCORES} sweep")
-def strength(lab: Lab, model: Model) -> Rows:
+@probe(
+    "feedback",
+    "ACE Table 2",
+    *panels("alpha", "rep_mean", "gen_ppl"),
+    flags=FLOW | SCORES | {"sweep"},
+    shown=["rep_median"],
+)
+def strength(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Does more feedback (alpha, --sweep) raise repetition and lower Gen-PPL together?"""
     for alpha in lab.sweep(0, 0.3, 0.5, 0.7, 0.9, 1):
         yield {"alpha": alpha} | lab.score(model, variant(lab, model, "mag", alpha))
 
 
-@probe("flow", "ACE Figure 5; Tables 3, 14", Panel("ace_lambda", "rep_mean non_words gen_ppl"))
-@reads(f"{DIRECTION} {QUALITY} ace_scale sweep")
-def window(lab: Lab, model: Model) -> Rows:
+@probe(
+    "feedback",
+    "ACE Figure 5; Tables 3, 14",
+    *panels("ace_lambda", "rep_mean", "non_words", "gen_ppl"),
+    flags=DIRECTION | QUALITY | {"ace_scale", "sweep"},
+    shown=["rep_median"],
+)
+def window(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Which doses (--sweep) remove repetition without breaking words?"""
     runs = {dose: variant(lab, model, "ACE", dose) for dose in lab.sweep(0, 1, 2, 3, 4, 6, 8)}
-    yield from matched(lab, model, "ace_lambda", runs)
-    yield lab.reference() | lab.quality([item.text for item in lab.real(model)], {"nonwords"})
+    yield from at_matched_length(lab, model, "ace_lambda", runs)
+    yield lab.reference() | lab.judge.quality(texts_of(lab.real(model)), {"nonwords"})
 
 
-@probe("flow", "ACE Tables 5, 9", Panel("direction", "rep_mean gen_ppl"))
-@reads(f"{SCORED} sweep")
-def directions(lab: Lab, model: Model) -> Rows:
+@probe(
+    "flow",
+    "ACE Tables 5, 9",
+    *panels("direction", "rep_mean", "gen_ppl"),
+    flags=ACE | SCORES | {"sweep"},
+    shown=["rep_median"],
+)
+def directions(lab: FlowLab, model: Flow) -> Rows:
     """Does another estimator, a placebo, or projection (its beta is --sweep) do as well?"""
-    evidence = lab.evidence(model)
+    pooled, repetition = lab.evidence(model)
     d = lab.direction(model).cpu()
     candidates = {
         "difference of means": d,
-        "LDA": lda(*evidence),
-        "logistic": logistic(*evidence),
-        "top component": top_pc(*evidence),
-        "Jacobian v1": oriented(leading_mode(lab, model), *evidence),
-    } | placebos(*evidence, runtime.seeded(lab.s.seed))
-    runs: list[tuple] = [("none", None, lab.plain(model))]
-    runs += [(name, float(v @ d), lab.steered(model, v)) for name, v in candidates.items()]
+        "LDA": estimators.lda(pooled, repetition),
+        "logistic": estimators.logistic(pooled, repetition),
+        "top component": estimators.top_pc(pooled, repetition),
+        "Jacobian v1": estimators.oriented(leading_mode(lab, model), pooled, repetition),
+    }
+    candidates |= estimators.placebos(pooled, repetition, runtime.seeded(lab.seed))
+
+    yield {"direction": "none", "cos_to_d": None} | lab.score(model, lab.plain(model))
+    for name, v in candidates.items():
+        yield {"direction": name, "cos_to_d": float(v @ d)} | lab.score(
+            model, lab.steered(model, v)
+        )
     for beta in lab.sweep(0.5, 1, 1.5):
-        runs.append((f"projection {beta:g}", 1.0, variant(lab, model, "projection", beta)))
-    for name, cos, samples in runs:
-        yield {"direction": name, "cos_to_d": cos} | lab.score(model, samples)
+        samples = variant(lab, model, "projection", beta)
+        yield {"direction": f"projection {beta:g}", "cos_to_d": 1.0} | lab.score(model, samples)
 
 
-@probe("flow", "ACE Table 11; Algorithm 3", Panel("direction", "rep_mean gen_ppl"))
-@reads(SCORED)
-def search(lab: Lab, model: Model) -> Rows:
+@probe(
+    "flow",
+    "ACE Table 11; Algorithm 3",
+    *panels("direction", "rep_mean", "gen_ppl"),
+    flags=ACE | SCORES,
+    shown=["rep_median"],
+)
+def search(lab: FlowLab, model: Flow) -> Rows:
     """Can a black-box search find a better direction than d?"""
-    count = max(1, lab.s.num_samples // 5)  # the paper's 120 to search and 600 to judge
+    count = max(1, lab.num_samples // 5)  # the paper searches on 120 samples, and judges on 600
 
-    def evaluate(v: Tensor, index: int) -> tuple[float, float]:
-        row = lab.score(model, lab.steered(model, v, seed=-2 - index, num_samples=count))
-        # In a small model the median can be 0 for every direction; the mean breaks the tie.
-        return 100 * (row["rep_median"] or 0) + (row["rep_mean"] or 0) / 10, row.get("gen_ppl") or 0
+    def evaluate(v: Tensor, round_number: int) -> tuple[float, float]:
+        samples = lab.steered(model, v, seed=-2 - round_number, num_samples=count)
+        row = lab.score(model, samples)
+        # In a small model the median can be 0 for every direction, so the mean breaks the tie.
+        repetition = 100 * (row["rep_median"] or 0) + (row["rep_mean"] or 0) / 10
+        return repetition, row.get("gen_ppl") or 0
 
-    def group_means(v: Tensor) -> np.ndarray:
-        """Mean seq-rep-4 of each 20 samples. The paper's 600 make 30 such contests with d."""
-        shares = [metrics.seq_rep(item.text) for item in lab.steered(model, v)]
-        return np.array([np.mean(shares[i : i + 20]) for i in range(0, len(shares), 20)])
+    def group_means(v: Tensor) -> list[float]:
+        """Return the mean seq-rep-4 of each 20 samples. The paper's 600 make 30 contests with d."""
+        shares = [metrics.seq_rep(sample.text) for sample in lab.steered(model, v)]
+        return [fmean(shares[start : start + 20]) for start in range(0, len(shares), 20)]
 
     d = lab.direction(model).cpu()
     pooled, _ = lab.evidence(model)
     row = {"direction": "difference of means", "cos_to_d": 1.0, "generations": len(pooled)}
     yield row | lab.score(model, lab.steered(model, d))
-    for name in ["unconstrained", "constrained"] if lab.scorer else ["unconstrained"]:
-        v = climb(evaluate, d, pooled, lab.s.seed, name == "constrained")
-        wins = group_means(v) < group_means(d)
-        row |= {"direction": name, "cos_to_d": float(v @ d), "generations": ROUNDS * count}
-        yield row | {"wins": f"{wins.sum()}/{len(wins)}"} | lab.score(model, lab.steered(model, v))
+
+    searches = ["unconstrained", "constrained"] if lab.judge.scorer else ["unconstrained"]
+    for name in searches:
+        v = estimators.climb(evaluate, d, pooled, lab.seed, fluent=name == "constrained")
+        wins = [found < ours for found, ours in zip(group_means(v), group_means(d))]
+        row = {
+            "direction": name,
+            "cos_to_d": float(v @ d),
+            "generations": estimators.ROUNDS * count,
+            "wins": f"{sum(wins)}/{len(wins)}",
+        }
+        yield row | lab.score(model, lab.steered(model, v))
 
 
-@probe("flow", "ACE Tables 4, 15; Figure 6", Panel("method", "passes_per_clean clean_ppl"))
-@reads(SCORED)
-def clean(lab: Lab, model: Model) -> Rows:
+def until_enough_are_clean(lab: FlowLab, model: Flow, name: str, value: float) -> list[Sample]:
+    """Draw until --num_samples are under the human bar, or until rejection sampling gives up."""
+    bar = lab.bar(model)["bar"]
+    limit = REJECTION_LIMIT * lab.num_samples
+    samples: list[Sample] = []
+    missing = lab.num_samples
+    while missing and len(samples) < limit:
+        samples = variant(lab, model, name, value, min(len(samples) + missing, limit))
+        missing = lab.num_samples - sum(metrics.is_clean(sample.text, bar) for sample in samples)
+    return samples
+
+
+@probe(
+    "flow",
+    "ACE Tables 4, 15; Figure 6",
+    *panels("method", "passes_per_clean", "clean_ppl"),
+    flags=ACE | SCORES,
+    shown=["accept", "bar"],
+)
+def clean(lab: FlowLab, model: Flow) -> Rows:
     """What does one sample under the human bar cost, with ACE and with each alternative?"""
-    doses = {"ACE": [lab.ace_lambda], "mag": [1, 0, 0.5, 0.7], "noise": [0.4, 0.2]}
-    doses |= {"cutoff": [0.3, 0.5], "decay": [0, 0.5]}
-    doses |= {"dist": [1, 2], "early-restart": [0.5, 0.3]} if "decoder" in model.OFFERS else {}
-    wanted = lab.s.num_samples
-    steps = model.total_steps(lab.s)
-    for name, value in ((key, dose) for key in doses for dose in doses[key]):
-        samples: list[Sample] = []
-        missing = wanted
-        while missing := min(missing, REJECTION_LIMIT * wanted - len(samples)):
-            samples = variant(lab, model, name, value, len(samples) + missing)
-            missing = wanted - sum(metrics.is_clean(s.text, lab.bar(model)["bar"]) for s in samples)
-        row = lab.score(model, samples)
-        decodes = 1 + {"dist": steps // DIST_PERIOD, "early-restart": 1}.get(name, 0)
-        cost = metrics.compute_to_clean(row["accept"], steps + decodes)
-        method = {"mag 1": "plain", "mag 0": "reset"}.get(label := f"{name} {value:g}", label)
-        yield {"method": method, "passes_per_clean": cost} | row
+    strengths = {
+        "ACE": [lab.ace_lambda],
+        "mag": [1, 0, 0.5, 0.7],
+        "noise": [0.4, 0.2],
+        "cutoff": [0.3, 0.5],
+        "decay": [0, 0.5],
+    }
+    if model.HAS_DECODER:
+        strengths |= {"dist": [1, 2], "early-restart": [0.5, 0.3]}
+    papers_names = {"mag 1": "plain", "mag 0": "reset"}
+
+    for name, values in strengths.items():
+        for value in values:
+            samples = until_enough_are_clean(lab, model, name, value)
+            row = lab.score(model, samples)
+            passes = round(fmean(sample.passes for sample in samples))
+            label = f"{name} {value:g}"
+            cost = metrics.compute_to_clean(row["accept"], passes)
+            yield {"method": papers_names.get(label, label), "passes_per_clean": cost} | row
 
 
-@probe("flow", "ACE Figure 4; Table 7", Panel("setting", "rep_mean", ("ckpt", "direction")))
-@reads(SCORED)
-def transfer(lab: Lab, model: Model) -> Rows:
+@probe(
+    "flow",
+    "ACE Figure 4; Table 7",
+    Panel("setting", "rep_mean", series=("ckpt", "direction")),
+    flags=ACE | SCORES,
+    shown=["rep_median", "clean_ppl"],
+)
+def transfer(lab: FlowLab, model: Flow) -> Rows:
     """Does the first checkpoint's d work under other settings, seeds and checkpoints?"""
     shared = lab.direction(lab.models[0])
-    if model.config.channels != len(shared):
-        raise ValueError(f"{model.name} has other latents than the first --ckpt: probe it alone")
-    knobs = [*lab.knobs(model, 1.0, 5.0, 10.0), {"steps": 2 * model.total_steps(lab.s)}]
-    knobs += [{"seed": lab.s.seed + i} for i in range(1, 6)]
-    seeded = list[Row]()
-    for knob in knobs if model is lab.models[0] else [{}]:
+    if model.channels != len(shared):
+        raise UserError(f"{model.name} has other latents than the first --ckpt: probe it alone")
+    settings: list[Row] = [{}]
+    if model is lab.models[0]:
+        settings = lab.other_samplers(model, 1.0, 5.0, 10.0)
+        settings.append({"steps": 2 * model.total_steps(lab.s)})
+        settings += [{"seed": lab.seed + offset} for offset in range(1, 6)]
+
+    over_seeds: dict[str, list[Row]] = {}
+    for changes in settings:
         # The setting's own d comes from seeds that are neither scored nor behind the shared d.
-        held = lab.plain(model, **knob | {"seed": -2 - knob.get("seed", 0)})
-        own = ace.direction(*sample.evidence(held))
-        setting = ", ".join(f"{key} {value:g}" for key, value in knob.items()) or "default"
-        for name, v in ("none", None), ("shared", shared), ("own", own):
-            samples = lab.plain(model, **knob) if v is None else lab.steered(model, v, **knob)
+        own = contrast(lab.plain(model, **changes | {"seed": -2 - changes.get("seed", 0)}))
+        setting = ", ".join(f"{name} {value:g}" for name, value in changes.items()) or "default"
+        runs = {
+            "none": lab.plain(model, **changes),
+            "shared": lab.steered(model, shared, **changes),
+            "own": lab.steered(model, own, **changes),
+        }
+        for name, samples in runs.items():
             row: Row = {"setting": setting, "direction": name}
-            row |= {"cos_own_shared": cosine(own, shared)} | lab.score(model, samples)
-            seeded += [row] * ("seed" in knob)
+            row["cos_own_shared"] = estimators.cosine(own, shared)
+            row |= lab.score(model, samples)
+            if "seed" in changes:
+                over_seeds.setdefault(name, []).append(row)
             yield row
-    for rows in (seeded[start::3] for start in range(3) if seeded):
-        row = {"setting": "5 seeds, median", "direction": rows[0]["direction"]}
-        for key in rows[0].keys() & {"cos_own_shared", "rep_mean", "rep_median", "clean_ppl"}:
-            values = [r[key] for r in rows if r[key] is not None]
-            row[key] = float(np.median(values)) if values else None
+
+    for name, rows in over_seeds.items():
+        row = {"setting": "5 seeds, median", "direction": name}
+        for column in "cos_own_shared", "rep_mean", "rep_median", "clean_ppl":
+            values = [each[column] for each in rows if each.get(column) is not None]
+            if values:
+                row[column] = median(values)
         yield row

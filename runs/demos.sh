@@ -14,10 +14,3 @@ train demo-tales $DIT --max_steps=5000 --compile
 train demo-tales-ctr $DIT --max_steps=5000 --ctr_lambda=0.02 --compile
 train demo-fables --loss=flow --encoder=t5 --data=fables --vocab_size=320 --compile # a toy language
 for name in demo-tales demo-tales-ctr demo-fables; do share $name; done
-
-# The smaller demos, on GPT-2's first tokens
-SLICE="--fit_vocab=False --vocab_size=2048"
-train demo-duo $DIT $SLICE --max_steps=2000
-train demo-duo-ctr $DIT $SLICE --max_steps=2000 --ctr_lambda=0.02
-train demo-flow $SLICE --vocab_size=8192 --max_steps=6000 --loss=flow --compile
-for name in demo-duo demo-duo-ctr demo-flow; do share $name --precision=bf16; done

@@ -7,7 +7,6 @@ grow with the batch and nothing is computed twice: the head costs its three matm
 Shapes: features are (..., d), and each of the loss's other arguments broadcasts to (...).
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,68 +16,87 @@ from torch import Tensor, nn
 
 from support import runtime
 
+Loss = Callable[..., Tensor]  # logits (N, K) and other arguments (N,) -> a value for each token
+
 CPU_TOKENS = 128
 GPU_TOKENS = 1024
 
 
 def chunks(features: Tensor, *args: Tensor, compiled: bool = False) -> Iterator[tuple[Tensor, ...]]:
-    """Compiled, a loss holds far fewer copies of the logits, so it takes 4 times as many."""
-    size = (CPU_TOKENS if features.is_cpu else GPU_TOKENS) * (4 if compiled else 1)
-    flat = features.flatten(0, -2), *(arg.expand(features.shape[:-1]).flatten() for arg in args)
-    return zip(*(tensor.split(size) for tensor in flat))
+    """Flatten the tokens, and yield the features and arguments of a few at a time."""
+    size = CPU_TOKENS if features.is_cpu else GPU_TOKENS
+    if compiled:  # a compiled loss holds far fewer copies of the logits
+        size *= 4
+    columns = [features.flatten(0, -2).split(size)]
+    for arg in args:
+        columns.append(arg.expand(features.shape[:-1]).flatten().split(size))
+    return zip(*columns)
 
 
 def summed(
     head: nn.Linear,
-    loss: Callable[..., Tensor],
+    loss: Loss,
     features: Tensor,
     *args: Tensor,
     weight: Tensor,
     parameters: Iterable[Tensor] = (),
     compiled: bool = False,
 ) -> Tensor:
-    """`(weight * loss(head(features), *args)).sum()`, where the loss may use the `parameters`.
+    """Compute `(weight * loss(head(features), *args)).sum()`, with its gradients.
 
-    A loss may stack further figures under its own, for the log. Each is then summed too.
+    The loss may use further `parameters`. It may also stack other figures under its own, for the
+    log, and each of those is then summed too.
     """
-    if features.is_cpu and not compiled:  # shapes may then vary, so only what counts is scored
+    if compiled:
+        loss = runtime.compiled(loss)
+    elif features.is_cpu:  # shapes may vary here, so tokens of weight 0 can be left out
         counts = (weight != 0).expand(features.shape[:-1])
-        weight, *rest = (tensor.expand_as(counts)[counts] for tensor in (weight, *args))
-        args = tuple(rest)
         features = features[counts]
-    loss = functools.partial(runtime.compiled(fused), loss) if compiled else loss
-    kind = features.device.type
-    mixed = kind != "meta" and torch.is_autocast_enabled(kind)
-    features = features.to(torch.bfloat16) if mixed else features
-    K = head.out_features
-    extra = -K % 64 if mixed and kind == "cuda" else 0  # tensor cores want a multiple of 64
-    matrix = F.pad(head.weight, (0, 0, 0, extra))
-    bias = F.pad(head.weight.new_zeros(K) if head.bias is None else head.bias, (0, extra))
-    layer = [tensor.detach().to(features.dtype) for tensor in (matrix, bias)]
-    others = [parameter for parameter in parameters if parameter.requires_grad]
+        weight = weight.expand_as(counts)[counts]
+        args = tuple(arg.expand_as(counts)[counts] for arg in args)
 
+    # Cast the head once for all the chunks. Tensor cores want a multiple of 64 outputs.
+    K = head.out_features
+    matrix: Tensor = head.weight
+    bias: Tensor = matrix.new_zeros(K) if head.bias is None else head.bias
+    if not features.is_meta and torch.is_autocast_enabled(features.device.type):
+        features = features.bfloat16()
+        if features.is_cuda:
+            matrix = F.pad(matrix, (0, 0, 0, -K % 64))
+            bias = F.pad(bias, (0, -K % 64))
+    cast_matrix = matrix.detach().to(features.dtype)
+    cast_bias = bias.detach().to(features.dtype)
+
+    # A name that starts with d_ holds the gradient of the sum with respect to that tensor.
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
     sums = []
     d_features = []
-    d_others: dict[Tensor, Tensor] = {}
     d_matrix = torch.zeros_like(matrix)
     d_bias = torch.zeros_like(bias)
+    d_parameters: dict[Tensor, Tensor] = {}
     for rows, weights, *rest in chunks(features.detach(), weight, *args, compiled=compiled):
-        logits = F.linear(rows, *layer).requires_grad_()
-        sums.append((weights * loss(logits[:, :K] if extra else logits, *rest)).sum(-1))
+        logits = F.linear(rows, cast_matrix, cast_bias).requires_grad_()
+        unpadded = logits[:, :K] if len(matrix) > K else logits
+        figures = (weights * loss(unpadded, *rest)).sum(-1)
+        sums.append(figures.detach())
         if not torch.is_grad_enabled():
             continue
-        first = sums[-1].flatten()[0]
-        d_logits, *slopes = torch.autograd.grad(first, [logits, *others], allow_unused=True)
-        sums[-1] = sums[-1].detach()
-        d_features.append(d_logits @ layer[0])
+
+        # Autograd differentiates the loss. The head is linear, so its part is two products.
+        inputs = [logits, *parameters]
+        d_logits, *slopes = torch.autograd.grad(figures.flatten()[0], inputs, allow_unused=True)
+        d_features.append(d_logits @ cast_matrix)
         d_matrix += d_logits.T @ rows  # under autocast, multiplied in bf16 and added in float32
         d_bias += d_logits.sum(0, dtype=d_bias.dtype)
-        d_others |= {p: d_others.get(p, 0) + d for p, d in zip(others, slopes) if d is not None}
+        for parameter, slope in zip(parameters, slopes):
+            if slope is not None:
+                d_parameters[parameter] = d_parameters.get(parameter, 0) + slope
+
     total = torch.stack(sums).sum(0)
-    if not d_features:
+    if not torch.is_grad_enabled():
         return total
-    gradients = torch.cat(d_features).view_as(features), d_matrix, d_bias, *d_others.values()
-    return WithGradients.apply(total, gradients, features, matrix, bias, *d_others)
+    gradients = (torch.cat(d_features).view_as(features), d_matrix, d_bias, *d_parameters.values())
+    return WithGradients.apply(total, gradients, features, matrix, bias, *d_parameters)
 
 
 class WithGradients(torch.autograd.Function):
@@ -90,22 +108,6 @@ class WithGradients(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * scale.flatten()[0] for gradient in ctx.saved_tensors)
-
-
-def fused(loss: Callable[..., Tensor], *args: Tensor) -> Tensor:
-    with MaskedGather():
-        return loss(*args)
-
-
-class MaskedGather(torch.overrides.TorchFunctionMode):
-    """Reads a row's few entries as masked sums. Compiled, that fuses with the rest of the loss,
-    where each gather's gradient would be scattered into a fresh tensor of all the logits."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.gather and len(args) == 3 and args[1] == -1 and args[2].shape[-1] <= 2:
-            values, _, index = args
-            ids = torch.arange(values.shape[-1], device=values.device)
-            return torch.stack([values.where(ids == i, 0).sum(-1) for i in index.split(1, -1)], -1)
-        return func(*args, **kwargs or {})
+    def backward(ctx: Any, d_value: Tensor) -> tuple[Tensor | None, ...]:
+        scale = d_value.flatten()[0]  # the other figures are only for the log
+        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)

@@ -5,74 +5,91 @@ import functools
 import hashlib
 import os
 import shutil
-import timeit
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from support.cli import WORLD, say
+from support import WORLD, UserError
+from support.cli import say
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @functools.cache
 def pick_device(name: str) -> torch.device:
-    """Under torchrun, each process has a GPU of its own."""
-    present = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    """Turn --device into a device that works. Under torchrun, each process has its own GPU."""
+    present = ["cpu"]
+    if torch.backends.mps.is_available():
+        present.append("mps")
     if torch.cuda.is_available():
-        present += ["cuda", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+        present.append("cuda")
+        present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     elif name != "cpu" and shutil.which("nvidia-smi"):
         say(f"note: torch {torch.__version__} finds no GPU that it can use: see the README")
+
     if name == "auto":
         name = "cuda" if "cuda" in present else "cpu"
     if name.startswith("cuda") and WORLD > 1:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     if name not in present:
-        raise ValueError(f"--device={name} is not on this machine: choose {' or '.join(present)}")
+        raise UserError(f"--device={name} is not on this machine: choose {' or '.join(present)}")
     if name.startswith("cuda"):
         claim_card(torch.device(name).index or 0)
     return torch.device(name)
 
 
 def claim_card(index: int) -> None:
+    """Check that torch can run on this GPU, and hold it to the memory that is free."""
     torch.cuda.set_device(index)
     try:
         torch.ones(1, device="cuda").item()
     except RuntimeError as error:  # such as "no kernel image", on a card older than the wheel
         card = f"{torch.cuda.get_device_name()} ({str(error).splitlines()[0]})"
         remedy = "install a torch that is built for that card, or add --device=cpu"
-        raise ValueError(f"torch {torch.__version__} cannot use {card}: {remedy}") from None
+        raise UserError(f"torch {torch.__version__} cannot use {card}: {remedy}") from None
     # Past its memory, a card on Windows or WSL spills into RAM and crawls. A limit makes it fail.
     free, total = torch.cuda.mem_get_info()
     torch.cuda.set_per_process_memory_fraction((free + torch.cuda.memory_reserved()) / total)
 
 
-def pick_precision(name: str, device: torch.device, on_cpu: bool = False) -> str:
-    """bf16 on a GPU that has it; and with `on_cpu`, on a CPU that gains by it."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if name == "bf16" and device.type != "cpu" and not native:
-        raise ValueError(f"{device} has no bf16: use --precision=float32")
+def pick_precision(name: str, device: torch.device, cpu_bf16: bool = False) -> str:
+    """Turn --precision into "bf16" or "float32". With `cpu_bf16`, auto may take bf16 on a CPU."""
+    if name not in ("auto", "bf16", "float32"):
+        raise UserError(f"--precision={name}: give auto or bf16 or float32")
+    if device.type == "cpu":
+        if name == "auto":
+            return "bf16" if cpu_bf16 and bf16_pays() else "float32"
+        return name
+
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if name == "auto":
-        return "bf16" if native or (on_cpu and device.type == "cpu" and bf16_pays()) else "float32"
+        return "bf16" if has_bf16 else "float32"
+    if name == "bf16" and not has_bf16:
+        raise UserError(f"{device} has no bf16: use --precision=float32")
     return name
 
 
 @functools.cache
 def bf16_pays() -> bool:
-    """A CPU that has it multiplies twice as fast or more. One that emulates it is slower."""
-    ones = torch.ones(256, 256)
-    products = (functools.partial(torch.mm, m, m) for m in (ones, ones.bfloat16()))
-    wide, narrow = (seconds(product, ones.device, best_of=20) for product in products)
-    return 1.4 * narrow < wide
+    """Time a product. A CPU that has bf16 is twice as fast in it, and one without is slower."""
+    wide = torch.ones(256, 256)
+    narrow = wide.bfloat16()
+    wide_seconds = seconds(lambda: wide @ wide, wide.device, best_of=20)
+    narrow_seconds = seconds(lambda: narrow @ narrow, wide.device, best_of=20)
+    return 1.4 * narrow_seconds < wide_seconds
 
 
 @contextmanager
 def training_mode(device: torch.device, precision: str, flush_denormals: bool) -> Iterator[None]:
-    """A CPU is very slow with numbers under 1e-38. A GPU that has bf16 takes TF32, for Muon."""
+    """Set the hardware's options for training."""
     if device.type == "cuda" and pick_precision(precision, device) == "bf16":
-        torch.set_float32_matmul_precision("high")
-    torch.set_flush_denormal(flush_denormals)
+        torch.set_float32_matmul_precision("high")  # TF32, for Muon's products
+    torch.set_flush_denormal(flush_denormals)  # a CPU is very slow with numbers under 1e-38
     try:
         yield
     finally:
@@ -80,25 +97,40 @@ def training_mode(device: torch.device, precision: str, flush_denormals: bool) -
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    # No cache: a weight first cast in one of the flow's gradient-free passes would get no gradient.
-    kind = device.type if precision == "bf16" else "cpu"
-    return torch.autocast(kind, torch.bfloat16, precision == "bf16", cache_enabled=False)
+    """Return a context in which matrix products run in this precision."""
+    if precision != "bf16":
+        return torch.autocast("cpu", enabled=False)
+    # With the cache, a weight first cast in a gradient-free pass would then get no gradient.
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One whole graph per shape. A flow's micro-batches come in a handful of shapes."""
-    torch._dynamo.config.recompile_limit = 64
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Compile a function as one whole graph for each shape of its inputs."""
+    torch._dynamo.config.recompile_limit = 64  # a flow's micro-batches come in several shapes
+    # We call backward() outside autocast. By default torch.compile assumes otherwise, and would
+    # compute the gradients of our float32 layers in bf16.
+    torch._functorch.config.backward_pass_autocast = "off"
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def seconds(work: Callable[[], Any], device: torch.device, best_of: int = 1) -> float:
-    """A GPU runs behind the host, so it is waited for at both ends."""
-    wait = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
-    return min(timeit.repeat(lambda: (work(), wait()), wait, repeat=best_of, number=1))
+def seconds(work: Callable[[], object], device: torch.device, best_of: int = 1) -> float:
+    """Time some work. A GPU runs behind the host, so it is waited for before and after."""
+
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    timings = []
+    for _ in range(best_of):
+        began = now()
+        work()
+        timings.append(now() - began)
+    return min(timings)
 
 
 def agreed(value: float, device: torch.device) -> float:
-    """The largest of the processes' values. The first call joins them."""
+    """Wait for all of torchrun's processes, and return the largest of their values."""
     if WORLD == 1:
         return value
     if not dist.is_initialized():
@@ -110,7 +142,7 @@ def agreed(value: float, device: torch.device) -> float:
 
 
 def seeded(*key: object, device: torch.device | str = "cpu") -> torch.Generator:
-    """A generator that depends on the key alone, so no random state is ever saved or shared."""
+    """Make a generator that depends on the key alone, so no random state is ever saved."""
     digest = hashlib.sha256(repr(key).encode()).digest()
     return torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))
 
@@ -118,4 +150,4 @@ def seeded(*key: object, device: torch.device | str = "cpu") -> torch.Generator:
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Refuse at once what would otherwise end with the system killing the process."""
     if os.name == "posix" and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise ValueError(f"{what} needs at least {size / 2**30:,.0f} GB of memory: {remedy}")
+        raise UserError(f"{what} needs at least {size / 2**30:,.0f} GB of memory: {remedy}")

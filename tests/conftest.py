@@ -10,8 +10,10 @@ import torch
 
 import ace
 import families
+import metrics
 import probe
 import train
+from probes.judge import Judge
 from probes.lab import Lab
 from support.text.corpus import Corpus
 from support.text.rows import Batch
@@ -139,10 +141,15 @@ def tiny(loss, **changes):
     return randomised(randomised(family(family.Settings(**given), Checkpoint({}))))
 
 
+def noisy_rows(model, x, mask=None, step=0):
+    """A whole batch after noise, as `forward` takes it."""
+    batch = Batch(x, x >= 0 if mask is None else mask)
+    return model.micro_batches(model.corrupt(batch.x, batch.mask, step), batch, 1)[0].noisy
+
+
 @torch.no_grad()
 def training_mean(model, x):
-    ((_, noisy),) = model.train().micro_batches(Batch(x, x >= 0), 0, 1)
-    return x.shape[1] * float(model(noisy)["loss"])
+    return x.shape[1] * float(model.train()(noisy_rows(model, x))["loss"])
 
 
 def assert_estimates(nats, exact):
@@ -159,8 +166,9 @@ class Lengths:
 
     name = "lengths"
 
-    def prepared(self, texts):
-        return [[len(word) for word in text.split()] for text in texts], lambda x: x[:, 1:] / 10, 64
+    def text_nll(self, texts):
+        encoded = [[len(word) for word in text.split()] for text in texts]
+        return metrics.text_nll(encoded, lambda x: x[:, 1:] / 10, 64)
 
     def feature(self, text):
         return torch.tensor([float(text.count(letter)) for letter in "aeiou "])
@@ -168,7 +176,7 @@ class Lengths:
 
 @pytest.fixture
 def no_downloads(monkeypatch):
-    monkeypatch.setattr(Lab, "scorer", Lengths())
+    monkeypatch.setattr(Judge, "scorer", Lengths())
 
 
 def probed(line):
@@ -210,13 +218,14 @@ def masked_lm_folder(kind):
     """A small masked LM of that architecture, with random weights, as `transformers` saves it."""
     import transformers
 
-    style = "bert" if kind == "bert" else "gpt2"
+    style = "bert" if kind in ("bert", "albert", "electra") else "gpt2"
     own = transformers.PreTrainedTokenizerFast(
         tokenizer_file=json_tokenizer(style, STORIES[:9], 2100)
     )
     own.add_special_tokens({"mask_token": "[MASK]", "cls_token": "[CLS]", "sep_token": "[SEP]"})
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 1}
     sizes |= {"intermediate_size": 16, "max_position_embeddings": 40, "vocab_size": len(own)}
+    sizes |= {"embedding_size": 8} if kind in ("albert", "electra") else {}
     config = transformers.AutoConfig.for_model(kind, **sizes)
     randomised(transformers.AutoModelForMaskedLM.from_config(config)).save_pretrained(kind)
     own.save_pretrained(kind)
@@ -260,3 +269,14 @@ def lab_with(rule, run):
     model.infer = lambda z, sigma: 20.0 * torch.nn.functional.one_hot(rule(z, word), 300)
     model.head = lambda features: features
     return lab
+
+
+def write_sums(path, count=300, columns=("question", "answer")):
+    """Pairs with no question twice: 17+4 and 21, and so on."""
+    numbers = random.Random(0).sample(range(900), count)
+    texts = [(f"{n // 10}+{n % 10}", str(n // 10 + n % 10)) for n in numbers]
+    write(path, [dict(zip(columns, pair)) for pair in texts])
+    return str(path)
+
+
+PAIRS = "--source_column=question --text_column=answer --tokenizer=chars"

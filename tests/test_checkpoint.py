@@ -6,6 +6,7 @@ import pytest
 import torch
 from conftest import FORMATS, probed, rows_of, saved
 
+import ace
 import nanodlm
 import sample
 import train
@@ -44,28 +45,36 @@ def test_a_missing_or_ruined_weight_is_named(runs):
             nanodlm.load(name)
 
 
-@pytest.mark.parametrize(
-    "name", ["duo", "flow", "2/duo", "2/flow", "3/duo", "3/masked", "3/ar", "4/duo", "4/flow"]
-)
+STORED = {  # each file, and the flags behind the samples beside it
+    "duo.pt": "--steps=4",
+    "flow.pt": f"--steps=4 --ace_lambda=2 --direction={FORMATS}/direction.pt",
+    "2/duo.pt": "--steps=4",
+    "2/flow.pt": f"--steps=4 --ace_lambda=2 --direction={FORMATS}/2/direction.pt",
+    "3/duo.pt": "--greedy_steps=0",
+    "3/masked.pt": "",
+    "3/ar.pt": "",
+    "4/duo.pt": "",
+    "4/flow": "",
+}
+
+
+@pytest.mark.parametrize("name", STORED)
 def test_a_stored_file_gives_the_samples_stored_beside_it(name):
-    stem = FORMATS / name
-    flags = [] if name[0] in "34" else ["--steps=4"]
-    flags += [f"--direction={stem.parent}/direction.pt", "--ace_lambda=2"] * (
-        name in ("flow", "2/flow")
-    )
-    flags += ["--greedy_steps=0"] * (name == "3/duo")
+    beside = (FORMATS / name).with_suffix(".jsonl")
     sample.main(
-        [
-            f"--ckpt={stem if name == '4/flow' else f'{stem}.pt'}",
-            "--out=a.jsonl",
-            "--device=cpu",
-            *flags,
-        ]
+        [f"--ckpt={FORMATS / name}", "--out=a.jsonl", "--device=cpu", *STORED[name].split()]
     )
-    assert [row["tokens"] for row in rows_of("a.jsonl")] == [
-        row["tokens"] for row in rows_of(f"{stem}.jsonl")
-    ]
-    assert probed(f"score --texts={stem}.jsonl --scorer=none")[0]["n"] == 4
+    assert [row["tokens"] for row in rows_of("a.jsonl")] == [r["tokens"] for r in rows_of(beside)]
+    assert probed(f"score --texts={beside} --scorer=none")[0]["n"] == 4
+
+
+def test_an_older_export_keeps_its_direction_unless_the_pooling_is_edited(monkeypatch):
+    model = nanodlm.load(FORMATS / "4/flow")
+    kept = model.stored.direction
+    s = model.Sampler(direction_samples=kept["samples"])
+    assert torch.equal(sample.direction(model, s), kept["d"]) and not Path("out").exists()
+    monkeypatch.setattr(ace, "pool", lambda estimates: list(estimates)[0].mean(1))
+    assert not torch.equal(sample.direction(nanodlm.load(FORMATS / "4/flow"), s), kept["d"])
 
 
 def test_format_4_resumes():

@@ -12,6 +12,7 @@ import probe
 import sample
 import train
 from support import cli
+from support.flags import parse, typed
 
 MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench": bench.main}
 
@@ -23,7 +24,7 @@ MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench
         ("train --ctr=1", "--ctr does not apply"),
         ("train stray", "stray is not a flag"),
         ("train --loss=flow --ctr_lambda=0.02", "--ctr_lambda does not apply to --loss=flow"),
-        ("train --loss=mine", "no --loss=mine: give nelbo, duo, sedd"),
+        ("train --loss=mine", "no --loss=mine: choose duo, nelbo, sedd"),
         ("train --ctr_lambda=-1", "must be 0 or more"),
         ("train --ctr_lambda=nan", "finite"),
         ("train --max_steps=0", "above 0"),
@@ -31,29 +32,28 @@ MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench
         ("train --preset=paper --width=100", "even multiple of --heads"),
         ("train --vocab_size=100", "from 257"),
         ("train --dropout=1", "below 1"),
-        ("train --lr_decay=2", "is a share"),
+        ("train --lr_decay=2", "give 1 or less"),
         ("train --device=cuda:99", "not on this machine"),
         ("train --depth=100000000", "needs at least .* GB"),
         ("train --data=missing.txt", "no file or folder 'missing.txt'"),
         ("train --resume", "no run to resume"),
         ("train --config=missing.json", "missing.json"),
         ("train --loss=flow --attractor_weight=7", "add --init_from"),
-        ("train --ctr_scale=2", "--ctr_scale does nothing without --ctr_lambda"),
-        ("train --lines", "--lines does nothing without a plain file"),
-        ("train --tokenizer=bytes --vocab_size=300", "does nothing with this --tokenizer"),
+        ("train --tokenizer=bytes --vocab_size=300", "has 257 tokens of its own"),
+        ("train --fork=missing.py", "not a Python file"),
+        ("sample --repair=a --prompt=b", "--repair takes only greedy steps"),
+        ("sample --ckpt=demo-tales --sources=a.txt", "not trained on pairs"),
         ("train --tokenizer=missing.json", "give chars, bytes or a tokenizer.json"),
         ("sample --ckpt=out/missing", "no checkpoint out/missing"),
         ("sample --ace_lambda=2 --greedy_steps=1", "--greedy_steps does not apply"),
         ("sample --steps=2 --greedy_steps=3", "more than the 2 steps"),
         ("sample --top_p=2", "give 1 or less"),
-        ("sample --repair=", "--repair does nothing without a text"),
-        ("sample --steps=4 --keep_bonus=2", "does nothing without --greedy_steps"),
         ("sample --out=k --gif=k", "choose another"),
-        ("probe score --bar=5", "--bar a share"),
+        ("probe score --bar=5", "--bar=5.0 is past the limit"),
         ("probe nothing", "no probe 'nothing'"),
         ("probe score", "give --texts"),
         ("probe churn --sweep=1", "churn does not use --sweep"),
-        ("probe churn --ckpt=demo-fables", "needs 'uniform'"),
+        ("probe churn --ckpt=demo-fables", "needs a uniform-state model"),
         ("probe transitions --sweep=2", "--sweep takes"),
         ("bench --only=all", "give some of"),
     ],
@@ -94,9 +94,7 @@ def test_a_forkers_bug_keeps_its_traceback(monkeypatch):
 
 
 def test_flag_forms():
-    flags = cli.typed(
-        cli.parse(["--compile=False", "--lr", "1", "--resume", "--data=~/a"]), config.Config
-    )
+    flags = typed(parse(["--compile=False", "--lr", "1", "--resume", "--data=~/a"]), config.Config)
     assert flags == {"compile": False, "lr": 1.0, "resume": True, "data": str(Path.home() / "a")}
 
 
@@ -108,6 +106,7 @@ def test_flag_forms():
         ("sample", "greedy_steps", "churn"),
         ("sample --ace_lambda=2", "churn", "top_p"),
         ("probe corruption", "sweep", "texts"),
+        ("probe task", "sources", "texts"),
         ("bench", "only", "lr"),
     ],
 )

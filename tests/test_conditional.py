@@ -7,8 +7,7 @@ from torch.testing import assert_close
 import ace
 import conditional
 import flow_sc
-from families import elf
-from support.weights import t5
+from support.weights import latents, t5
 
 
 @pytest.mark.parametrize("case", golden("elf_conditional")["cases"])
@@ -27,9 +26,9 @@ def test_conditional_sampling_matches_the_authors(case):
 def test_no_target_leaks_into_its_source_nor_a_dropped_source_into_its_target(kind):
     table, source = torch.randn(50, 6), (torch.arange(6) < 3).expand(3, 6)
     tokens = tensor([[3, 4, 5, 6, 7, 8], [3, 4, 5, 9, 9, 9], [9, 9, 9, 6, 7, 8]])
-    encode = t5.encoder(None, None, torch.device("cpu"))
+    encode = t5.Latents(None, None, torch.device("cpu"))
     for drop in False, True:
         sees = conditional.visibility(source, tokens >= 0, tensor([drop] * 3))
-        x = encode(tokens, sees) if kind == "t5" else elf.with_neighbours(table, tokens, sees)
+        x = encode(tokens, sees) if kind == "t5" else latents.with_neighbours(table, tokens, sees)
         assert_close(x[0, :3], x[1, :3])
         assert torch.allclose(x[0, 3:], x[2, 3:], atol=1e-5) == drop

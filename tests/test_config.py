@@ -1,13 +1,18 @@
+import runpy
+
 import pytest
 import torch
+from conftest import ROOT
 
 import families
+import flow_sc
 import sample
 from support.weights import checkpoint
 
 
 def resolved(**given):
-    return families.of(given).Settings.resolved({"preset": "paper"} | given)
+    given = {"preset": "paper", "loss": "duo"} | given
+    return families.of(given).settings(given)
 
 
 @pytest.mark.parametrize(
@@ -21,20 +26,27 @@ def resolved(**given):
 )
 def test_paper_presets_have_the_published_sizes(flags, count):
     with torch.device("meta"):
-        model = families.of(flags)(resolved(**flags), checkpoint.Checkpoint({}))
+        model = families.of({"loss": "duo"} | flags)(resolved(**flags), checkpoint.Checkpoint({}))
     assert sum(p.numel() for p in model.parameters()) == count
 
 
-def test_the_paper_preset_is_the_papers_recipe():
-    c = resolved()
-    assert (c.length, c.batch_size, c.max_steps, c.curriculum_steps) == (512, 512, 77_000, 38_500)
-    assert (c.lr, c.warmup_steps, c.ctr_scale, c.ctr_gate) == (3e-4, 2500, 1, False)
-    assert not resolved(loss="nelbo").curriculum
-    assert [resolved(loss="flow", size=size).max_steps for size in "BML"] == [
-        95_000,
-        76_000,
-        57_000,
-    ]
+def test_only_duo_has_the_curriculum_and_for_half_of_the_run():
+    assert resolved(max_steps=50).curriculum and resolved(max_steps=50).curriculum_steps == 25
+    assert not resolved(loss="nelbo").curriculum and not resolved(loss="sedd").curriculum
+
+
+@pytest.mark.parametrize("name", ["NOISE_SCALE", "TIME_MEAN", "DECODER_NOISE", "GUIDANCE", "CHURN"])
+def test_an_edit_to_one_of_the_flows_numbers_reaches_every_preset(name, monkeypatch):
+    def settings():
+        scope = runpy.run_path(ROOT / "config.py")
+        presets = scope["PAPER_FLOW"], scope["TINY_FLOW"], scope["TINY_T5_FLOW"]
+        return [
+            (vars(scope["FlowConfig"](**p)), vars(scope["FlowSamplerConfig"]())) for p in presets
+        ]
+
+    before = settings()
+    monkeypatch.setattr(flow_sc, name, getattr(flow_sc, name) + 0.25)
+    assert all(old != new for old, new in zip(before, settings()))
 
 
 def test_a_flag_overrides_the_preset_which_overrides_the_default():

@@ -37,3 +37,12 @@ def test_a_folder_called_fables_is_still_the_users():
     Path("fables").mkdir()
     Path("fables/a.txt").write_text("mine")
     assert texts_of(corpus.absolute("fables")) == ["mine"]
+
+
+def test_leaving_out_a_folder_looks_at_each_file_once(monkeypatch):
+    Path("a").mkdir()
+    for number in range(40):
+        Path(f"a/{number}.txt").write_text("text")
+    left_out, calls, real = Corpus("a").files[:20], [], corpus.identity
+    monkeypatch.setattr(corpus, "identity", lambda path: calls.append(path) or real(path))
+    assert len(Corpus("a", without=left_out).files) == 20 and len(calls) == 60

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from conftest import FORMATS, STORIES, write
 
-from support.text import data
+from support.text import data, readers
 from support.text.corpus import Corpus
 from support.text.tokenizer import BPE, END
 
@@ -79,3 +79,11 @@ def test_every_format_of_cache_opens_and_a_newer_one_is_refused():
     Path("tokens.json").write_text('{"format": 4}')
     with pytest.raises(ValueError, match="newer nanoDLM"):
         data.open_cache(Path("tokens.json"))
+
+
+def test_no_cache_outlives_an_edit_to_how_text_is_read(monkeypatch):
+    Path("a.txt").write_text("ONE TWO")
+    before, real = tokens(), readers.lines
+    monkeypatch.setattr(readers, "lines", lambda *args: map(str.lower, real(*args)))
+    assert SMALL_BPE.decode(tokens().stream.tolist(), "") == "one two"
+    assert data.by_digest(before.digest)  # a run that began on the old tokens can still resume

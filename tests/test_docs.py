@@ -21,9 +21,9 @@ import families
 import probe
 import sample
 import train
-from families import uniform
-from probes import PROBES, READS, figures, mechanism, steering
-from support.weights import checkpoint, released
+from families import self_conditioned, uniform
+from probes import PROBES, figures, mechanism, steering
+from support.weights import sources
 from train import LOSSES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -112,14 +112,14 @@ def shrunk(script, given):
     if script == "probe.py" and given:
         flags = {"num_samples": 3, "steps": 4, "eval_size": 4, "precision": "float32"}
         flags |= (
-            {"direction_samples": 12} if given[0] in ("anatomy", "directions", "search") else {}
+            {"direction_samples": 16} if given[0] in ("anatomy", "directions", "search") else {}
         )
         flags |= (
             {"sweep": 1} if given[0] in ("budgets", "frontier", "mauve", "window", "markov") else {}
         )
         flags |= {"num_samples": 6} if given[0] in ("anatomy", "transfer") else {}
         flags |= {"mauve": {"num_samples": 20}, "encoder": {"max_docs": 20}}.get(given[0], {})
-        return {name: value for name, value in flags.items() if name in READS[given[0]].split()}
+        return {name: value for name, value in flags.items() if name in PROBES[given[0]].flags}
     quick = {"preset": "tiny", "length": 8, "steps": 2, "repeats": 1, "compile": False}
     return quick if script == "bench.py" else {}
 
@@ -147,15 +147,17 @@ def test_every_command_runs(lines, runs, no_downloads, monkeypatch):
     write_stories("stories.jsonl")
     Path("my.txt").write_text("\n".join(story[:1500] for story in STORIES[:8]))
 
-    def stand_in(name):
+    def stand_in(name, verify=True):
         if "plaid" in name:
-            return load(release("plaid"))
-        return checkpoint.load(runs["flow"]) if re.search("ELF|langflow", name) else load(name)
+            return load("plaid" if Path("plaid").exists() else release("plaid"))
+        return sources.load(runs["flow"]) if re.search("ELF|langflow", name) else load(name, verify)
 
-    load, estimate = released.load, sample.estimate
-    monkeypatch.setattr(released, "load", stand_in)
+    load, estimate = sources.load, self_conditioned.estimate
+    monkeypatch.setattr(sources, "load", stand_in)
     monkeypatch.setattr(
-        sample, "estimate", lambda model, count, size: estimate(model, 6, size) | {"samples": count}
+        self_conditioned,
+        "estimate",
+        lambda model, count, size: estimate(model, 6, size) | {"samples": count},
     )
     monkeypatch.setattr(steering, "REJECTION_LIMIT", 1)
     monkeypatch.setattr(mechanism, "PASSAGES", 2)
@@ -165,5 +167,5 @@ def test_every_command_runs(lines, runs, no_downloads, monkeypatch):
         assert made, line
         for script, given in made:
             if given == ["--resume", "--max_steps=4000"]:  # which is for the only run there is
-                given.append(f"--out_dir={next(checkpoint.local_runs())[0]}")
+                given.append(f"--out_dir={next(sources.local_runs())[0]}")
             MAINS[script]([*given, *(f"--{k}={v}" for k, v in shrunk(script, given).items())])

@@ -2,13 +2,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import fit, tiny
+from conftest import FORMATS, fit, noisy_rows, tiny
 
 import ace
 import nanodlm
 import sample
 import train
-from support.text.rows import Batch
 from support.weights import checkpoint
 
 
@@ -27,7 +26,7 @@ def test_the_penalty_pools_over_text_alone_unless_told(pool_padding):
     model = tiny("flow", channels=8, attractor_weight=1, pool_padding=pool_padding)
     model.stored.attractor = torch.eye(8)[0]
     mask, losses = (torch.arange(4) < 2).expand(5, 4), []
-    ((_, noisy),) = model.micro_batches(Batch(torch.zeros(5, 4).long(), mask), 0, 1)
+    noisy = noisy_rows(model, torch.zeros(5, 4).long(), mask)
     for in_padding in 0, 8:
         x_hat = torch.zeros(5, 4, 8) + in_padding * ~mask[..., None]
         model.net.forward = lambda z, *_, x=x_hat: (x[: len(z)], 0 * x)
@@ -48,6 +47,9 @@ def test_a_prompt_is_refused_where_latents_mix_tokens(runs):
 
 
 def test_a_fine_tune_does_not_keep_its_sources_direction():
-    flags = "--init_from=demo-flow --length=16 --max_steps=1 --eval_size=0 --out_dir=run"
-    train.main(flags.split())
-    assert nanodlm.load("demo-flow").stored.direction and not nanodlm.load("run").stored.direction
+    flags = f"--data={FORMATS}/text.txt --max_steps=1 --eval_size=0 --out_dir=run"
+    train.main([f"--init_from={FORMATS}/4/flow", *flags.split()])
+    assert (
+        nanodlm.load(FORMATS / "4/flow").stored.direction
+        and not nanodlm.load("run").stored.direction
+    )

@@ -5,16 +5,14 @@ import sys
 import numpy as np
 import pytest
 from conftest import ROOT, STORIES, command, fit, write
-from test_layout import CONCEPTS, imported_by
+from test_layout import CONCEPTS, FOLDERS, TOP, imported_by
 
 import nanodlm
 
 
-@pytest.mark.parametrize("name", ["ace_on_fables", "ctr_reg_on_letters"])
-def test_a_paper_in_one_script_is_short_and_imports_only_concepts(name):
-    path = ROOT / "examples" / f"{name}.py"
-    assert len(path.read_text().splitlines()) <= 50
-    assert imported_by(path) <= {"json", "pathlib", "sys", "torch", *CONCEPTS}
+@pytest.mark.parametrize("name", ["ace_on_fables", "ctr_reg_on_letters", "sudoku"])
+def test_a_script_to_read_imports_only_the_concept_files(name):
+    assert imported_by(ROOT / "examples" / f"{name}.py") & {*TOP, *FOLDERS} <= {*CONCEPTS}
 
 
 def percentages(name, before):
@@ -37,10 +35,12 @@ def test_ace_removes_most_repetition():
 @pytest.mark.slow
 def test_block_diffusion_starts_from_a_masked_model():
     fit("--loss=masked --max_steps=2 --out_dir=masked")
-    flags = "train --init_from=masked --block=2 --max_steps=2 --eval_size=2 --out_dir=run"
-    assert command("examples/block_diffusion.py", *flags.split()).returncode == 0
-    assert command("examples/block_diffusion.py", "sample", "--ckpt=run").stdout.strip()
-    assert "of the family block" in command("sample.py", "--ckpt=run").stderr
+    fork = f"--fork={ROOT}/examples/block_diffusion.py"
+    flags = "--loss=block --init_from=masked --block=2 --max_steps=2 --eval_size=2 --out_dir=run"
+    assert command("train.py", fork, *flags.split()).returncode == 0
+    sampled = command("sample.py", fork, "--ckpt=run", "--steps=3")
+    assert sampled.stdout.strip() and "; 3 steps" in sampled.stderr
+    assert "--loss=block, which is missing" in command("sample.py", "--ckpt=run").stderr
 
 
 @pytest.mark.slow

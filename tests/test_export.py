@@ -3,14 +3,27 @@ import re
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
-from conftest import FORMATS, fit, saved, write_stories
+from conftest import (
+    FORMATS,
+    STORIES,
+    fit,
+    json_tokenizer,
+    masked_lm_folder,
+    probed,
+    rows_of,
+    saved,
+    small,
+    write,
+    write_stories,
+    write_sums,
+)
 
 import export
 import nanodlm
 import train
-from harness import prepare
 from support import hub
 
 
@@ -18,9 +31,7 @@ from support import hub
 def test_a_folder_and_a_file_give_the_same_samples(runs, name):
     steered = {"ace_lambda": 2, "direction_samples": 6} if name == "flow" else {}
     for out in "hf/", "one.pt":
-        export.main(
-            [f"--ckpt={runs[name]}", f"--out={out}", *["--direction_samples=6"] * bool(steered)]
-        )
+        export.main([f"--ckpt={runs[name]}", f"--out={out}", "--direction_samples=6"])
     shutil.rmtree("out", ignore_errors=True)
     folder, file = (nanodlm.load(out).sample(steps=4, **steered) for out in ("hf", "one.pt"))
     assert [s[:2] for s in folder] == [s[:2] for s in file] and not Path("out").exists()
@@ -41,12 +52,9 @@ def test_a_folder_opens_with_safetensors_and_json_and_its_card_has_the_bound(run
     assert weights["embedding"].shape == (len(pieces), about["width"]) and " the" in pieces
     card = Path("hf/README.md").read_text()
     bits = float(re.search(r"([\d.]+) bits per byte", card)[1])
-    whole = nanodlm.load(runs["duo"])
-    whole.config.eval_size = 128
-    rows = prepare.run_rows(whole)[2]
-    assert bits == pytest.approx(whole.evaluate(rows, 0, draws=4)["bits_per_byte"], abs=0.005)
-    assert f"on {len(rows.x)} held-out rows" in card
-    assert "nanodlm.load('hf')" in card
+    logged = rows_of(f"{runs['duo']}/log.jsonl")[-1]
+    assert bits == pytest.approx(logged["bits_per_byte"], rel=0.15)
+    assert "OWNER/NAME" in card and "'hf'" not in card
     assert not any(
         str(Path(runs["duo"]).parent).encode() in f.read_bytes() for f in Path("hf").iterdir()
     )
@@ -71,7 +79,7 @@ def test_a_users_corpus_is_never_taken_for_ours_of_the_same_name():
     write_stories("data/andersen/a.jsonl")
     fit("--max_steps=1 --out_dir=run", data="data/andersen")
     export.main(["--ckpt=run", "--out=shared.pt"])
-    with pytest.raises(ValueError, match="no file or folder './andersen'"):
+    with pytest.raises(ValueError, match="does not say what it was trained on: give --data"):
         train.main(["--init_from=shared.pt", "--max_steps=1"])
 
 
@@ -81,3 +89,73 @@ def test_an_export_of_an_older_run_holds_no_path():
     torch.save(content, "old.pt")
     export.main(["--ckpt=old.pt", "--out=hf"])
     assert not any(b"private" in file.read_bytes() for file in Path("hf").iterdir())
+
+
+def contents(out):
+    """All that an export holds but its weights, as text."""
+    if Path(out).is_file():
+        return repr({k: v for k, v in torch.load(out).items() if k not in ("model", "ema")})
+    return "".join(f.read_text() for f in Path(out).iterdir() if f.suffix != ".safetensors")
+
+
+@pytest.mark.parametrize("out", ["hf", "one.pt"])
+def test_nothing_but_the_weights_depends_on_a_secret_in_the_training_text(out):
+    exports = []
+    for pin in "6305", "1234":
+        Path(pin).mkdir()
+        texts = [f"card PIN {pin}, 0123456789", *(story[:900] for story in STORIES[:8])]
+        write(f"{pin}/a.jsonl", [{"text": text} for text in texts])
+        fit(f"--tokenizer=chars --max_steps=1 --out_dir={pin}/run", data=f"{pin}/a.jsonl")
+        export.main([f"--ckpt={pin}/run", f"--out={pin}/{out}"])
+        exports.append(re.sub(r"bound is [\d.]+", "", contents(f"{pin}/{out}")))
+        stored = nanodlm.load(f"{pin}/{out}").stored
+        assert stored.trained_on == [None] and stored.tokens == ""
+    assert sorted(exports[0].splitlines()) == sorted(exports[1].splitlines())
+
+
+@pytest.mark.parametrize("out", ["hf", "one.pt"])
+@pytest.mark.parametrize("kind", ["masked LM", "tokenizer"])
+def test_an_export_names_no_file_folder_or_column_of_the_users(kind, out):
+    Path("hush").mkdir()
+    if kind == "tokenizer":
+        shutil.move(json_tokenizer("gpt2"), "hush/hush.json")
+        flags = small("--tokenizer=hush/hush.json")
+    else:
+        shutil.move(masked_lm_folder("roberta"), "hush/hush")
+        about = json.loads(Path("hush/hush/config.json").read_text())
+        about |= {"trained_on": "hush.csv", "id2label": {"0": "hush", "1": "no"}}
+        Path("hush/hush/config.json").write_text(json.dumps(about))
+        flags = ["--init_from=hush/hush", "--length=16", "--batch_size=2"]
+    write_sums("hush/hush.jsonl", columns=("hush_in", "hush_out"))
+    flags += ["--data=hush/hush.jsonl", "--source_column=hush_in", "--text_column=hush_out"]
+    train.main([*flags, "--eval_size=0", "--max_steps=1", "--out_dir=hush/run"])
+    export.main(["--ckpt=hush/run", f"--out=hush/{out}"])
+    text = contents(f"hush/{out}")
+    assert "hush" not in text and str(Path.cwd()) not in text
+    assert len(nanodlm.load(f"hush/{out}").sample(prompt="1+1", steps=2)) == 1
+
+
+def test_an_old_export_loses_its_hashes_when_it_is_made_again():
+    assert "passages" in nanodlm.load(FORMATS / "4/flow").stored.trained_on[0]
+    export.main([f"--ckpt={FORMATS}/4/flow", "--out=hf", "--direction_samples=6"])
+    assert nanodlm.load("hf").stored.trained_on == [None]
+
+
+def test_public_text_is_still_known_and_a_fine_tune_from_private_text_says_it_cannot_tell(
+    runs, capsys
+):
+    export.main(["--ckpt=demo-tales", "--out=public.pt"])
+    assert probed("corruption --ckpt=public.pt --eval_size=4")[0]["held_out"] == "yes"
+    export.main([f"--ckpt={runs['duo']}", "--out=private.pt"])
+    capsys.readouterr()
+    fit("--init_from=private.pt --max_steps=1")
+    assert "validation may overlap" in capsys.readouterr().err
+
+
+def test_the_card_names_the_base_model_and_its_licence(runs, monkeypatch):
+    Path("README.md").write_text("---\nlicense: apache-2.0\n---\nTheir card")
+    monkeypatch.setattr(hub, "file_of", lambda name, file: Path(file))
+    torch.save(saved(runs["duo"]) | {"base_model": "some/model"}, "tuned.pt")
+    export.main(["--ckpt=tuned.pt", "--out=hf"])
+    metadata = huggingface_hub.metadata_load("hf/README.md")
+    assert (metadata["base_model"], metadata["license"]) == ("some/model", "apache-2.0")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL_FLOW, fit, release, saved
+from conftest import SMALL_FLOW, fit, release, saved, write_sums
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
@@ -22,7 +22,7 @@ import sample
 import train
 import usdm
 from examples.block_diffusion import Block
-from families import uniform
+from families import elf, likelihood, uniform
 from harness import plan, prepare
 from support import runtime
 from support.text.rows import Batch
@@ -35,7 +35,12 @@ ENTROPY = -0.7 * math.log(0.7) - 0.3 * math.log(0.1)
 
 
 def offering(ability):
-    return [key for key in families.FAMILIES if ability in family_of(key).OFFERS]
+    tests = {
+        "training": lambda family: family.TRAINABLE,
+        "nll": lambda family: issubclass(family, families.Family),
+        "flow": lambda family: issubclass(family, elf.Flow) and family.KIND != "pairs",
+    }
+    return [key for key in families.FAMILIES if tests[ability](family_of(key))]
 
 
 def family_of(key):
@@ -43,12 +48,13 @@ def family_of(key):
 
 
 def flags_of(key):
-    flags = SMALL_FLOW if "decoder" in family_of(key).OFFERS or " " in key else f"--loss={key}"
-    return flags + " --source_column=text --eval_size=0" * (" " in key)
+    flags = SMALL_FLOW if key.startswith("flow") else f"--loss={key}"
+    return flags + " --source_column=question --text_column=answer --data=sums.jsonl" * (" " in key)
 
 
 @pytest.mark.parametrize("key", list(families.FAMILIES))
 def test_a_family_trains_resumes_samples_and_exports(key):
+    write_sums("sums.jsonl")
     if name := "run" * (key in offering("training")):
         fit(f"{flags_of(key)} --max_steps=2 --out_dir=run")
         train.main(["--resume", "--out_dir=run", "--max_steps=3"])
@@ -64,9 +70,7 @@ def test_a_family_trains_resumes_samples_and_exports(key):
     assert alone.tokens == second.tokens != first.tokens
     assert_close(list(model.states(num_samples=2, **given)), frames)
     if name:
-        export.main(
-            ["--ckpt=run", "--out=a.pt", *["--direction_samples=3"] * ("flow" in model.OFFERS)]
-        )
+        export.main(["--ckpt=run", "--out=a.pt", "--direction_samples=3"])
         assert nanodlm.load(Path("a.pt")).sample(**given)
 
 
@@ -81,7 +85,7 @@ def on_a_known_source(flags, steps):
 
 def bound_over_entropy(flags, steps):
     model = on_a_known_source(flags, steps)
-    nats = model.row_nll(prepare.run_rows(model)[2].x, 8, 0)
+    nats = likelihood.row_nll(model, prepare.run_data(model)[2].batch.x, 8, 0)
     return nats / (math.log(4) + (model.config.length - 3) * ENTROPY)
 
 
@@ -116,7 +120,7 @@ def test_a_run_of_a_forks_family_is_not_taken_for_uniform(runs):
     content = saved(runs["duo"]) | {"family": "theirs"}
     content["config"]["loss"] = "theirs"
     torch.save(content, "fork.pt")
-    with pytest.raises(ValueError, match="of the family theirs"):
+    with pytest.raises(ValueError, match="--loss=theirs, which is missing"):
         nanodlm.load("fork.pt")
 
 
@@ -186,7 +190,7 @@ def on_card(monkeypatch):
     def model(**flags):
         family = families.of(flags)
         with META:
-            c = family.Settings.resolved({"preset": "paper", "depth": 1} | flags)
+            c = family.settings({"preset": "paper", "depth": 1} | flags)
             model = family(c, checkpoint.Checkpoint({}))
         model.tokenizer = BPE(257)
         return model
@@ -200,8 +204,9 @@ def test_a_training_pass_stays_on_the_card_and_reads_nothing_back(on_card, loss,
     model = on_card(loss=loss, **{"ctr_lambda": 0.02} if loss in LOSSES else {})
     tokens = torch.zeros(5, model.config.length).long()
     with Watch():
-        for _, noisy in model.micro_batches(Batch(tokens, tokens == 0), step, 2):
-            model(noisy)["loss"].backward()
+        batch = Batch(tokens, tokens == 0)
+        for part in model.micro_batches(model.corrupt(batch.x, batch.mask, step), batch, 2):
+            model(part.noisy)["loss"].backward()
     assert model.net.head.weight.grad.is_meta
 
 

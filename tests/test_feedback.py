@@ -4,11 +4,11 @@ from torch.testing import assert_close
 
 import flow_sc
 from probes import feedback
-from probes.lab import Lab
+from probes.lab import FlowLab
 
 
 def test_each_rule_feeds_back_what_the_paper_says(runs, monkeypatch):
-    lab = Lab("flow", {"ckpt": runs["flow"], "steps": 8})
+    lab = FlowLab("flow", {"ckpt": runs["flow"], "steps": 8})
     (model,) = lab.models
     monkeypatch.setattr(lab, "direction", lambda _: torch.eye(9)[0])
     monkeypatch.setattr(flow_sc, "decoder_pass", lambda net, x_hat, w: x_hat)
@@ -17,7 +17,7 @@ def test_each_rule_feeds_back_what_the_paper_says(runs, monkeypatch):
     x_hat = torch.stack([torch.eye(9), torch.eye(9)[[0] * 9]])  # the second sample repeats
 
     def fed(name, value):
-        hook = feedback.rule(lab, model, name, value)[1](range(2))
+        hook = feedback.rule(lab, model, name, value).hook_for(range(2))
         return torch.stack([flow_sc.fed_back(hook, x_hat, None, step) for step in range(8)])
 
     assert fed("mag", 0.5)[:, 0, 0, 0].tolist() == [0.5] * 8

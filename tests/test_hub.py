@@ -1,15 +1,18 @@
 import os
 import re
 import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conftest import command, rows_of, small, texts_of
+from conftest import ROOT, command, rows_of, small, texts_of
 
-from support import hub
-from support.text import data
+from support.text import data, hub_data
 from support.text.corpus import Corpus
 from support.text.tokenizer import BPE, END
 
@@ -23,7 +26,6 @@ def save(path, texts, column="text"):
 def served(monkeypatch):
     """Serves each hub id from a local folder of parquet, through the real `datasets`."""
     import datasets
-    import huggingface_hub
 
     real, calls = datasets.load_dataset, []
 
@@ -32,7 +34,6 @@ def served(monkeypatch):
         return real(str(Path("hub", name).resolve()), *args, cache_dir="hf", **options)
 
     monkeypatch.setattr(datasets, "load_dataset", load)
-    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", lambda *_, **__: None)
     return calls
 
 
@@ -41,8 +42,8 @@ def test_openwebtext_holds_out_its_last_documents(served, monkeypatch):
         "hub/Skylion007/openwebtext/plain_text/train-00000.parquet",
         [f"Number {i}." for i in range(50)],
     )
-    assert (web := hub.NAMED["openwebtext"]).held_out_docs == 100_000
-    monkeypatch.setitem(hub.NAMED, "openwebtext", web._replace(held_out_docs=2))
+    web = hub_data.NAMED["openwebtext"]
+    monkeypatch.setitem(hub_data.NAMED, "openwebtext", web._replace(held_out_docs=2))
     stream, split, *_ = data.tokenise(Corpus("openwebtext"), BPE())
     assert BPE().decode(stream[split:].tolist()) == f"Number 48.{END}Number 49.{END}"
     assert (data.tokenise(Corpus("openwebtext"), BPE(), max_docs=7).stream == BPE().eos).sum() == 7
@@ -79,7 +80,7 @@ SPLIT = "It 's a well @-@ known ( fact ) , $ 5 ."
 )
 def test_named_corpora_load_their_split_and_are_cleaned(served, name, file, column, expected):
     source = Corpus(name)
-    folder = Path("hub", source.hub.id)
+    folder = Path("hub", source.hubs[0].id)
     save(folder / file, [SPLIT], column)
     if name == "wikitext":
         card = "configs:\n- config_name: wikitext-103-raw-v1\n  data_files:\n"
@@ -131,3 +132,45 @@ def test_the_real_commands_need_no_network_and_no_compiler(offline):
     assert command("probe.py", "corruption", "--eval_size=64", env=offline).returncode == 0
     plain, ctr = rows_of("out/probes/corruption.jsonl")[1::4]
     assert ctr["clean_acc"] > plain["clean_acc"] + 0.2
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("wikimedia/wikipedia:20231101.fa", ("wikimedia/wikipedia", "20231101.fa", "train")),
+        ("some/set::test", ("some/set", None, "test")),
+        ("some/set:en:validation", ("some/set", "en", "validation")),
+    ],
+)
+def test_a_hub_name_may_give_a_config_and_a_split(name, parts):
+    assert Corpus(name).hubs[0][:3] == parts
+
+
+def test_a_null_text_on_the_hub_is_skipped(served):
+    save("hub/someone/stories/test.parquet", ["one", None, "two"])
+    assert texts_of("someone/stories::test") == ["one", "two"]
+
+
+@pytest.mark.slow
+def test_a_download_outlasts_one_refusal_for_too_many_requests():
+    content, asked = b"{}", []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_response(429 if len(asked) == 1 else 200)
+            for name, value in ("ETag", '"a"'), ("X-Repo-Commit", "0" * 40), ("Content-Length", 2):
+                self.send_header(name, str(value))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(content)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": "hf"}
+        code = "from support import hub; print(hub.file_of('some/model', 'a.json').read_text())"
+        out = subprocess.check_output([sys.executable, "-c", code], env=env | {"PYTHONPATH": ROOT})
+        server.shutdown()
+    assert out.strip() == content and len(asked) > 2

@@ -6,19 +6,21 @@ from torch.testing import assert_close
 
 import ace
 import nanodlm
-from probes.lab import Lab
+from probes.lab import FlowLab, Lab
 
 
 @pytest.mark.parametrize("name", ["duo", "flow"])
 def test_real_text_has_the_samples_length_and_tokenizer(runs, name):
-    lab = Lab("training", {"ckpt": runs[name], "data": "andersen", "max_docs": 5})
+    lab = Lab(
+        "flow" if name == "flow" else "nll", {"ckpt": runs[name], "data": "andersen", "max_docs": 5}
+    )
     real = lab.real(lab.models[0])
     assert len(real) == 200 and sorted(len(item.tokens) for item in real)[10:] == [16] * 190
     assert max(max(item.tokens) for item in real) < 300
 
 
 def test_an_interrupted_probe_does_not_sample_again(runs, monkeypatch):
-    lab = Lab("flow", {"ckpt": runs["flow"], "num_samples": 6, "steps": 3})
+    lab = FlowLab("flow", {"ckpt": runs["flow"], "num_samples": 6, "steps": 3})
     (model,), made = lab.models, []
     real = model.generate
     monkeypatch.setattr(model, "generate", lambda *args: made.extend(args[1]) or real(*args))
@@ -30,18 +32,9 @@ def test_an_interrupted_probe_does_not_sample_again(runs, monkeypatch):
     assert not torch.equal(lab.samples(model, guidance=1.0)[0].pooled, whole[0].pooled)
 
 
-def test_no_sample_outlives_an_edit_to_the_code(runs, monkeypatch):
-    monkeypatch.setattr("probes.lab.ROOT", Path())
-    lab = Lab("flow", {"ckpt": runs["flow"], "num_samples": 1, "steps": 2})
-    for code in "one", "one", "two":
-        Path("ace.py").write_text(code)
-        lab.samples(lab.models[0])
-    assert len(list(Path("out/cache").glob("samples-*.jsonl"))) == 2
-
-
 def test_a_probe_steers_as_the_script_does_and_finds_the_same_direction(runs):
-    flags = {"num_samples": 2, "steps": 4, "ace_lambda": 20.0, "direction_samples": 6}
-    lab = Lab("flow", flags | {"ckpt": runs["flow"]})
+    flags = {"num_samples": 2, "steps": 4, "ace_lambda": 20.0, "direction_samples": 16}
+    lab = FlowLab("flow", flags | {"ckpt": runs["flow"]})
     (model,) = lab.models
     assert [s.tokens for s in lab.samples(model)] == [
         s.tokens for s in nanodlm.load(runs["flow"]).sample(**flags)

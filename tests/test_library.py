@@ -6,9 +6,9 @@ from conftest import rows_of, tiny
 from torch import tensor
 
 import nanodlm
-import nanodlm.library
 import sample
 import usdm
+from families import likelihood
 
 
 def test_the_librarys_keywords_are_the_scripts_flags(runs, capsys):
@@ -33,7 +33,6 @@ def of_letters(loss):
     """A model of a, b and the end of text."""
     model = tiny(loss, length=8, tokenizer="chars").eval()
     model.stored.vocabulary = {97: "a", 98: "b", -1: ""}
-    model.__class__ = type("Letters", (type(model), nanodlm.library.Library), {})
     return model
 
 
@@ -65,11 +64,15 @@ def test_a_score_depends_on_no_neighbour_and_a_long_text_is_scored_whole():
     model = of_letters("duo")
     assert model.nll(["ab", "b" * 20], contexts="a")[1:] == model.nll("b" * 20, contexts=["a"])
     for context in None, "", "ab" * 9:
-        scored = [row[at] for row, at in model.scored_rows("aab" * 7, context)]
+        if context is None:
+            rows = list(likelihood.rows_alone(model, "aab" * 7))
+        else:
+            rows = list(likelihood.rows_after(model, "aab" * 7, context))
+        scored = [row[~given].tolist() for row, given in rows]
         assert [token for part in scored for token in part if token < 2] == [0, 0, 1] * 7
-        assert max(len(row) for row, _ in model.scored_rows("aab" * 7, context)) == 8
+        assert max(len(row) for row, _ in rows) == 8
 
 
 def test_a_flow_has_no_likelihood(runs):
-    with pytest.raises(ValueError, match="not a flow"):
+    with pytest.raises(ValueError, match="a flow has no likelihood"):
         nanodlm.load(runs["flow"]).nll("a")

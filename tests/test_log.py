@@ -7,14 +7,15 @@ from conftest import fit, rows_of, saved
 
 import nanodlm
 import train
-from support import log
+from harness import log
+from support import files
 
 
 def with_losses(monkeypatch, loss_at):
     real = train.train_step
 
-    def step(run, batch, step, *only):
-        return real(run, batch, step, *only) | {"loss": loss_at(step + 1)}
+    def step(run, batch, step):
+        return real(run, batch, step) | {"loss": loss_at(step + 1)}
 
     monkeypatch.setattr(train, "train_step", step)
 
@@ -41,10 +42,10 @@ def test_a_spike_that_recovers_stops_nothing_and_leaves_nothing(monkeypatch):
 
 def test_a_line_that_was_cut_short_is_dropped_and_a_damaged_one_is_named():
     Path("log.jsonl").write_bytes(b'{"step": 1}\n{"st')
-    assert log.read(Path("log.jsonl")) == [{"step": 1}]
+    assert files.read_rows(Path("log.jsonl")) == [{"step": 1}]
     Path("log.jsonl").write_bytes(b'{"step": 1}\n{"st\xff\n')
     with pytest.raises(ValueError, match="log.jsonl has a damaged line"):
-        log.read(Path("log.jsonl"))
+        files.read_rows(Path("log.jsonl"))
 
 
 def test_a_run_under_nohup_outlives_its_terminal():

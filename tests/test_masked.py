@@ -8,6 +8,7 @@ from torch import tensor
 
 import nanodlm
 import usdm
+from families import likelihood
 from support.text.tokenizer import END
 
 K, L = 3, 4
@@ -22,7 +23,7 @@ def test_the_loss_and_the_bound_are_the_mean_over_every_order():
         logits = model.head(model.infer(*model.shown(X.masked_fill(hidden, -1))))
         n, nats = int(hidden.sum()), -usdm.pick(logits.log_softmax(-1), X)[0, hidden].sum()
         exact += float(nats) / (n * math.comb(L, n))
-    assert_estimates(model.row_nll(X.expand(2000, L), 2, 0), exact)
+    assert_estimates(likelihood.row_nll(model, X.expand(2000, L), 2, 0), exact)
     assert training_mean(model, X.expand(40_000, L)) == pytest.approx(exact, rel=0.03)
 
 

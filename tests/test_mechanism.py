@@ -3,13 +3,13 @@ import torch
 from conftest import probed
 
 from probes import estimators, mechanism
-from probes.lab import Lab
+from probes.lab import FlowLab
 
 
 def test_the_jacobian_is_exact_even_when_sampling_is_in_bf16(runs):
-    lab = Lab("flow", {"ckpt": runs["flow"], "precision": "bf16", "num_samples": 4, "steps": 8})
+    lab = FlowLab("flow", {"ckpt": runs["flow"], "precision": "bf16", "num_samples": 4, "steps": 8})
     (model,) = lab.models
-    (state,) = mechanism.capture(lab, model, [6])[2][6]
+    (state,) = mechanism.trajectories(lab, model, [6], keep_states=True).states[6]
     v, w = estimators.unit(torch.randn(8)), torch.full((4,), 3.0)
     apply = mechanism.loop_jacobian(lab, model, [state])
 

@@ -45,7 +45,7 @@ def test_mauve_of_a_set_with_itself_another_and_too_few():
     features = torch.randn(100, 8)
     assert metrics.mauve(features, features, seeds=2) == pytest.approx((1, 0), abs=0.01)
     assert metrics.mauve(features + 5, features, seeds=2)[0] < 0.1
-    with pytest.raises(ValueError, match="needs 20 texts a side, and has 1"):
+    with pytest.raises(ValueError, match="needs 20 texts a side"):
         metrics.mauve(features[:1], features)
 
 

@@ -12,12 +12,11 @@ import usdm
 def test_the_library_works_beside_files_of_the_same_names():
     for name in "model", "config", "ace", "sample":
         Path(f"{name}.py").write_text("raise SystemExit('the wrong file')")
-    code = (
-        "import nanodlm; print(*nanodlm.load('demo-flow').sample(steps=2, ace_lambda=2)[0].tokens)"
-    )
+    code = "import nanodlm; model = nanodlm.load('demo-fables'); "
+    code += "print(*model.sample(steps=2, ace_lambda=2)[0].tokens)"
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     out = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
-    here = nanodlm.load("demo-flow").sample(steps=2, ace_lambda=2)
+    here = nanodlm.load("demo-fables").sample(steps=2, ace_lambda=2)
     assert list(map(int, out.split())) == here[0].tokens
 
 

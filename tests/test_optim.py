@@ -22,7 +22,7 @@ def test_without_its_warm_up_the_average_keeps_the_release():
     average, net = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
     average.weight.data[:], net.weight.data[:] = 1, 0
     for step in range(1, 129):
-        optim.update_average(average, net, step, 0.999, warmup=False)
+        optim.update_ema(average, net, step, 0.999, warmup=False)
     assert average.weight.item() == pytest.approx(0.88, abs=0.001)
 
 
@@ -31,6 +31,6 @@ def test_weight_decay_shrinks_matrices_alone():
     before = {name: p.clone() for name, p in model.named_parameters()}
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    optim.step(optim.optimisers(model, 0.1, 0.1, decay=1, beta2=0.99, embedding_gain=5), 1)
+    optim.step(optim.optimisers(model, 0.1, 0.1, weight_decay=1, beta2=0.99, embedding_gain=5), 1)
     for name, parameter in model.named_parameters():
         assert_close(parameter, before[name] * (0.9 if parameter.ndim == 2 else 1))

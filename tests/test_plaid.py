@@ -21,4 +21,4 @@ def test_the_steering_probes_run_on_it(name, monkeypatch, no_downloads):
     monkeypatch.setattr(families, "load", lambda *_: model)
     monkeypatch.setattr(plaid.Plaid, "STEPS", 4)
     monkeypatch.setattr(steering, "REJECTION_LIMIT", 1)
-    assert len(probed(f"{name} --num_samples=3 --direction_samples=12")) > 3
+    assert len(probed(f"{name} --num_samples=6 --direction_samples=16")) > 3

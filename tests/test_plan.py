@@ -1,14 +1,16 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, SMALL_FLOW, fit, saved, small
+import torch
+from conftest import ROOT, SMALL_FLOW, fit, letters, saved, small
 from torch.testing import assert_close
 
 import train
 from harness import plan
-from support import cli
+from support.flags import parse
 
 
 def test_runs_never_overwrite_each_other_nor_a_users_files():
@@ -27,7 +29,7 @@ def test_runs_never_overwrite_each_other_nor_a_users_files():
 
 def test_a_folder_is_named_after_the_flags_that_change_the_run():
     def folder(*flags):
-        return plan.planned(cli.parse(["--device=cpu", *flags]))[0].out_dir
+        return plan.planned(parse(["--device=cpu", *flags]))[0].out_dir
 
     assert folder("--ctr_lambda=0.02", "--save_every=7") == "out/tiny-duo-ctr_lambda=0.02"
     assert folder("--width=128", "--ctr_lambda=0") == folder() == "out/tiny-duo"
@@ -38,7 +40,7 @@ def test_resume_takes_the_commands_own_folder_or_the_only_run_or_lists_them():
     train.main(["--resume", "--max_steps=2"])
     (plain,) = Path("out").glob("tiny*")
     fit("--max_steps=1 --ctr_lambda=0.02")
-    assert plan.planned(cli.parse(small("--max_steps=1 --resume --max_steps=1 --ctr_lambda=0.02")))[
+    assert plan.planned(parse(small("--max_steps=1 --resume --max_steps=1 --ctr_lambda=0.02")))[
         0
     ].ctr_lambda
     with pytest.raises(ValueError, match=f"{re.escape(str(plain))} is at step 2"):
@@ -67,7 +69,7 @@ def test_a_fine_tune_refuses_another_shape(runs):
 
 def test_a_fine_tune_that_leaves_ctr_reg_behind_says_so(capsys):
     for flags, noted in ({}, True), ({"ctr_lambda": 0.0}, False):
-        c, _ = plan.planned({"init_from": "demo-duo-ctr", "device": "cpu"} | flags)
+        c, _ = plan.planned({"init_from": "demo-tales-ctr", "device": "cpu"} | flags)
         assert c.ctr_lambda == 0
         assert ("add --ctr_lambda=0.02" in capsys.readouterr().err) == noted
 
@@ -89,3 +91,47 @@ def test_an_unreadable_run_is_skipped_with_a_note(capsys):
     train.main(["--resume", "--max_steps=2"])
     assert saved("out/good")["step"] == 2
     assert "skipping out/bad" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("source", "loss"), [("duo", "sedd"), ("sedd", "duo"), ("sedd", "masked")])
+def test_logits_are_never_read_as_scores_nor_scores_as_logits(runs, source, loss):
+    with pytest.raises(ValueError, match="SEDD's network gives scores"):
+        plan.planned({"init_from": runs[source], "loss": loss})
+
+
+def test_a_flag_beside_a_config_file_means_what_it_means_in_a_new_run():
+    def settings(*flags):
+        return replace(plan.planned(parse(flags)).config, out_dir="")
+
+    run = "--curriculum --ctr_lambda=0.02 --max_steps=4"
+    fit(f"{run} --out_dir=a")
+    for flag in "--loss=sedd", "--max_steps=40", "--vocab_size=400":
+        assert settings("--config=a/config.json", flag) == settings(*small(f"{run} {flag}"))
+
+    train.main(["--config=a/config.json", "--curriculum=False", "--out_dir=b"])
+    fit("--ctr_lambda=0.02 --max_steps=4 --out_dir=c")
+    assert_close(saved("b")["model"], saved("c")["model"], rtol=0, atol=0)
+
+
+def test_a_misspelt_key_in_a_config_file_is_refused_and_a_fork_in_one_is_never_run():
+    fit("--max_steps=1 --out_dir=a")
+    about = json.loads(Path("a/config.json").read_text())
+    Path("typo.json").write_text(json.dumps(about | {"ctr_lamda": 0.02}))
+    with pytest.raises(ValueError, match="--ctr_lamda does not apply to the run in typo.json"):
+        train.main(["--config=typo.json"])
+
+    Path("theirs.py").write_text("raise SystemExit('it was run')")
+    Path("fork.json").write_text(json.dumps(about | {"fork": "theirs.py"}))
+    train.main(["--config=fork.json", "--out_dir=b"])
+    torch.save(saved("b") | {"config": saved("b")["config"] | {"fork": "theirs.py"}}, "b/ckpt.pt")
+    train.main(["--resume", "--out_dir=b", "--max_steps=2"])
+    assert saved("b")["step"] == 2 and saved("b")["config"]["fork"] == ""
+
+
+@pytest.mark.parametrize(
+    "flags", ["--ctr_lambda=0 --ctr_gate=False --ctr_scale=2", "--lines --data=a.fasta"]
+)
+def test_a_flag_that_happens_to_change_nothing_is_accepted(flags):
+    Path("a.fasta").write_text("".join(f">{n}\n{letters(40, seed=n)}\n" for n in range(60)))
+    fit(f"{flags} --max_steps=1 --out_dir=run")
+    assert saved("run")["step"] == 1

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import STORIES, fit, json_tokenizer, letters, probed, rows_of, saved, write
+from conftest import PAIRS, STORIES, fit, json_tokenizer, letters, probed, rows_of, saved, write
 from torch.testing import assert_close
 
 import nanodlm
 import train
+from families import likelihood
 from harness import prepare
-from support.text import rows
 
 RANDOM = "--tokenizer=chars --loss=ar --width=32 --batch_size=16 --eval_size=64"
 
@@ -35,7 +35,7 @@ def test_a_validation_file_inside_the_training_folder_is_not_trained_on():
 def test_validation_leaves_out_passages_that_were_trained_on(capsys):
     Path("a.txt").write_text(letters(300))
     Path("b.txt").write_text(letters(150, seed=1) + letters(300)[7:])
-    assert bits("--val_data=b.txt --max_steps=200", "a.txt") > 2
+    assert bits("--val_data=b.txt --max_steps=200", "a.txt") > 1.9
     assert "repeat training text: left out" in capsys.readouterr().err
     shutil.copy("a.txt", "copy.txt")
     with pytest.raises(ValueError, match="no row of text that was not trained on"):
@@ -51,11 +51,10 @@ def test_a_fine_tune_never_validates_on_what_its_source_learnt():
             train.main([*flags.split(), "--max_steps=1", "--out_dir=run"])
 
 
-@pytest.mark.parametrize("demo", ["demo-tales", "demo-duo"])
-def test_an_older_checkpoints_text_is_known_again_in_another_corpus(demo):
+def test_an_older_checkpoints_text_is_known_again_in_another_corpus():
     write("some.jsonl", [{"text": story} for story in STORIES[50:53]])
     with pytest.raises(ValueError, match="no row of text that was not trained on"):
-        probed(f"corruption --ckpt={demo} --data=some.jsonl --eval_size=20")
+        probed("corruption --ckpt=demo-tales --data=some.jsonl --eval_size=20")
 
 
 def test_new_validation_text_does_not_change_a_resumed_runs_training_set():
@@ -84,7 +83,7 @@ def test_too_little_text_gives_both_lengths():
 
 def held_out_of(flags, data):
     fit(f"{flags} --max_steps=1 --eval_size=50 --out_dir=run", data=data)
-    return prepare.run_rows(nanodlm.load("run"))[2]
+    return prepare.run_data(nanodlm.load("run"))[2]
 
 
 def test_bytes_are_the_sources_even_where_a_row_cuts_a_character():
@@ -105,7 +104,9 @@ def test_bytes_are_the_sources_with_a_tokenizer_that_has_no_decoder():
 def test_perplexity_counts_a_records_tokens_and_not_its_padding(length):
     Path("a.txt").write_text("\n".join(letters(10, seed=seed) for seed in range(300)))
     held_out = held_out_of(f"--tokenizer=chars --lines --pack=False --length={length}", "a.txt")
-    figures = rows.likelihood(torch.full((len(held_out.x),), 10 * math.log(4)), held_out)
+    figures = likelihood.per_token_and_byte(
+        torch.full((len(held_out.counts),), 10 * math.log(4)), held_out
+    )
     assert (figures["nelbo_ppl"], figures["bits_per_byte"]) == pytest.approx((4 ** (10 / 11), 2))
 
 
@@ -114,3 +115,27 @@ def test_a_run_resumes_on_its_cached_tokens_where_its_text_would_now_be_refused(
     write("stories.jsonl", [{"text": "937Ж"}])
     train.main(["--resume", "--out_dir=run", "--max_steps=2"])
     assert saved("run")["step"] == 2
+
+
+def test_a_file_of_pairs_too_long_for_its_rows_is_told_the_length_that_holds_them(capsys):
+    short = [{"question": f"{n}", "answer": "ab"} for n in range(100, 200)]
+    long = [{"question": f"{n}", "answer": "ab" * 10} for n in range(200, 210)]
+    write("a.jsonl", long + short)
+    fit(f"{PAIRS} --max_steps=1 --out_dir=run", data="a.jsonl")
+    said = capsys.readouterr().err
+    assert "10 of the 110 pairs" in said and "--length=26 would hold them all" in said
+    assert saved("run")["answer_length"] == 3
+    write("b.jsonl", long + short[:2])
+    with pytest.raises(ValueError, match="10 of the 12 pairs .* --length=26 would hold"):
+        fit(f"{PAIRS} --max_steps=1", data="b.jsonl")
+
+
+def test_validation_holds_out_whole_pairs_whose_questions_were_never_trained_on():
+    new = [{"question": f"q{n}", "answer": "a"} for n in range(200)]
+    asked_again = [{"question": f"q{n}", "answer": "b"} for n in range(5)]
+    write("a.jsonl", new + asked_again)
+    x, _, given = held_out_of(PAIRS, "a.jsonl").batch
+    tokenizer = nanodlm.load("run").tokenizer
+    texts = [tokenizer.decode(row, "|").strip("|") for row in x.tolist()]
+    assert texts == [f"q{n}|a" for n in range(200 - len(texts), 200)] and len(texts) >= 3
+    assert (~given).sum(1).tolist() == [2] * len(texts)

@@ -5,14 +5,15 @@ from conftest import json_tokenizer, tiny
 
 import nanodlm
 from support.text import tokenizer_json
-from support.text.prompts import Prompt
+from support.text.prompts import Prompt, Repair
+from support.text.rows import Layout
 from support.text.tokenizer import BPE, END
 
 
 def tokenizer_of(kind):
     if kind == "ours":
         return BPE(300)
-    return tokenizer_json.Described(tokenizer_json.described(json_tokenizer(kind), []))
+    return tokenizer_json.JsonTokenizer(tokenizer_json.description_of(json_tokenizer(kind), []))
 
 
 def text_of(prompt, tokens):
@@ -23,10 +24,11 @@ def text_of(prompt, tokens):
 def test_what_is_unchanged_is_the_users_own_characters(kind):
     own = tokenizer_of(kind)
     text = "The miller's cat  (Zoë) sold\nnaïve bread."
-    repair = Prompt(text, own, 16, pack=True, repair=True) if kind != "bert" else None
-    repair = repair or Prompt(text := "The Miller's cat  sold\nnaïve bread.", own, 16, True, True)
+    if kind == "bert":
+        text = "The Miller's cat  sold\nnaïve bread."
+    repair = Repair(text, own, Layout(16, own.eos, framed=True, pack=True))
     assert text_of(repair, repair.tokens) == text
-    prompt = Prompt("He Sold <gap:1>, and", own, 64, pack=True, repair=False)
+    prompt = Prompt("He Sold <gap:1>, and", own, Layout(64, own.eos, framed=True, pack=True))
     filled = (
         [own.ids[b" a"] if token < 0 else token for token in prompt.tokens]
         if kind != "ours"
@@ -46,9 +48,9 @@ def test_a_repair_never_leaves_half_a_character():
 
 def test_an_end_of_text_in_a_gap_cuts_off_nothing():
     model = tiny("duo", vocab_size=300, length=32, pack=False)
-    prompt = model.prompt(model.Sampler(prompt="He was <gap:2> in it."), 0)
+    prompt = model.template(model.Sampler(prompt="He was <gap:2> in it."), 0)
     tokens = [model.tokenizer.eos if token < 0 else token for token in prompt.tokens]
-    assert model.sample_of([*tokens, 0, 299, 0], prompt).text == "He was in it.!"
+    assert prompt.read([*tokens, 0, 299, 0])[0] == "He was in it.!"
 
 
 def test_a_prompt_is_read_as_training_text_is_and_survives_every_step(runs):
@@ -75,7 +77,7 @@ def test_a_prompt_past_a_limit_is_refused_at_once(text, message):
     own = BPE()
     tracemalloc.start()
     with pytest.raises(ValueError, match=message):
-        Prompt(text, own, 64, pack=True, repair=False)
+        Prompt(text, own, Layout(64, own.eos, framed=True, pack=True))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6

@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 from conftest import fit, texts_of
 
+import export
+import sample
 from support.text.corpus import Corpus
 from support.text.tokenizer import END
 
@@ -85,6 +87,8 @@ def test_a_bad_file_is_named_with_the_place_and_the_remedy(name, content, messag
 def test_a_folder_gives_each_text_once_and_none_of_our_output(capsys):
     fit("--max_steps=1 --out_dir=run")
     Path("out/samples.jsonl").write_text('{"text": "a sample"}')
+    sample.main(["--ckpt=run", "--steps=2", "--out=samples.jsonl"])
+    export.main(["--ckpt=run", "--out=shared"])
     Path("notes.docx").write_text("left out")
     Path("again").symlink_to(".")
     assert Corpus(".").files == [Path("stories.jsonl")] and "notes.docx" in capsys.readouterr().err

@@ -27,9 +27,12 @@ RUNS = {  # train.py's flags, and then sample.py's for each set of samples
         "--greedy_steps=3 --keep_bonus=1",
         "--prompt=He<gap:2> --greedy_steps=0",
     ),
-    "nelbo": (f"{DIT} --loss=nelbo --ctr_lambda=0.02 --micro_batch=2", "--steps=16"),
+    "nelbo": (
+        f"{DIT} --loss=nelbo --ctr_lambda=0.02 --micro_batch=2",
+        "--steps=16 --greedy_steps=0",
+    ),
     "sedd": (f"{DIT} --loss=sedd --ctr_lambda=0.5", "--greedy_steps=2", "--steps=2 --polish=2"),
-    "paper duo": (f"{PAPER} --ctr_lambda=0.02 --lr=0.01", "--steps=16"),
+    "paper duo": (f"{PAPER} --ctr_lambda=0.02 --lr=0.01", "--steps=16 --greedy_steps=0"),
     "masked": (f"{DIT} --loss=masked", "--seed=0", "--prompt=He<gap:2> --temperature=0.7"),
     "ar": (f"{DIT} --loss=ar", "--seed=0", "--prompt=He --top_p=0.8"),
     "flow": (f"{TINY} {SMALL_FLOW}", "--steps=8", STEERED, "--steps=4 --guidance=1 --churn=0"),
@@ -38,12 +41,12 @@ RUNS = {  # train.py's flags, and then sample.py's for each set of samples
     "records": (f"{OWN_SIZE} {RECORDS}", "--steps=16"),
     "bytes": (f"{OWN_SIZE} --tokenizer=bytes --val_data=a.txt", "--seed=0"),
     "fine-tune": (
-        "--init_from=demo-duo --ctr_lambda=0.02 --batch_size=2 --eval_size=2 --precision=float32",
+        "--init_from=demo-tales --ctr_lambda=0.02 --batch_size=2 --eval_size=2 --precision=float32",
         "--steps=2 --temperature=0.1",
     ),
     "attractor": (
-        "--init_from=demo-flow --attractor_weight=7 --direction=wide.pt --batch_size=5 "
-        "--eval_size=0 --length=16 --precision=float32",
+        f"--init_from={FORMATS}/flow.pt --attractor_weight=7 --direction={FORMATS}/direction.pt "
+        "--data=stories.jsonl --batch_size=5 --eval_size=0 --precision=float32",
         "--steps=2",
     ),
 }
@@ -51,10 +54,7 @@ STORED = ["duo", "flow", "2/duo", "2/flow", "3/duo", "3/masked", "3/ar"]
 SHIPPED = {
     "demo-tales": "--steps=16 --greedy_steps=2",
     "demo-tales-ctr": "--repair=The_old_million_went_home.",
-    "demo-duo": "--steps=8",
-    "demo-duo-ctr": "--steps=8 --greedy_steps=0",
     "demo-fables": "--steps=8 --ace_lambda=2 --compare=False",
-    "demo-flow": "--steps=2 --ace_lambda=2 --compare=False",
     "langflow": "--steps=3 --prompt=The",
     "plaid": "--steps=3",
 }
@@ -80,7 +80,6 @@ def fresh_and_resumed(name):
     write("pairs.jsonl", [{"source": f"a {i}", "text": f"b c {i}"} for i in range(99)])
     Path("a.txt").write_text("".join(f"{i * 7919 % 10**5}\n" for i in range(200)))
     torch.save(torch.arange(8.0), "d.pt")
-    torch.save(torch.arange(32.0), "wide.pt")
     flags, *samplers = RUNS[name]
     train.main([*flags.split(), "--device=cpu", "--max_steps=4", "--out_dir=run"])
     train.main(["--resume", "--max_steps=6", "--out_dir=run"])

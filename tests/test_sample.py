@@ -12,9 +12,11 @@ import ace
 import families
 import nanodlm
 import sample
+from families import self_conditioned
 from support import runtime
+from support.text import data, prompts
 from support.text.tokenizer import END
-from support.weights import checkpoint
+from support.weights import sources
 
 
 def printed(capsys, *flags):
@@ -39,17 +41,20 @@ def test_with_cuda_the_default_flow_is_the_papers_unless_offline(online, monkeyp
         return name
 
     monkeypatch.setattr(runtime, "pick_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(checkpoint, "load", load)
+    monkeypatch.setattr(sources, "load", load)
     chosen = sample.default_checkpoint({"ace_lambda": "2"}, "auto")
     assert chosen == (sample.ELF_B if online else "demo-fables")
 
 
-def test_with_no_sampler_flag_a_ctr_reg_model_gets_its_greedy_tail(capsys):
+def test_a_ctr_reg_model_gets_its_greedy_tail_unless_another_ending_is_chosen(capsys):
     bare = printed(capsys, "--ckpt=demo-tales-ctr", "--num_samples=2")
     assert "--greedy_steps=16" in bare.err.splitlines()[0] and "--- 2 ---" in bare.err
     flags = "--ckpt=demo-tales-ctr", "--num_samples=2"
     assert bare.out == printed(capsys, *flags, "--greedy_steps=16").out
-    assert bare.out != printed(capsys, *flags, "--steps=64").out
+    assert bare.out != printed(capsys, *flags, "--greedy_steps=0").out
+    for default in "--temperature=1", "--top_p=1", "--steps=64", "--polish=0":
+        assert bare.out == printed(capsys, *flags, default).out
+    assert "--greedy_steps=5" in printed(capsys, *flags, "--steps=20").err
     assert "greedy" not in printed(capsys, "--ckpt=demo-tales", "--num_samples=1").err
 
 
@@ -59,13 +64,13 @@ def test_texts_that_end_early_do_not_turn_the_direction_towards_ending():
 
     trapped, free = text([1, 2] * 10, [1.0, 0.0]), text([*range(20)], [0.0, 0.0])
     ended = text([1, 2, 3], [0.0, 5.0])
-    found = ace.direction(*sample.evidence([ended, trapped, free] * 3))
+    found = ace.direction(*self_conditioned.evidence([ended, trapped, free] * 3))
     assert found.tolist() == [1, 0]
 
 
 def test_a_direction_is_estimated_once_for_each_set_of_weights_and_of_methods(runs, monkeypatch):
-    calls, real = [], sample.estimate
-    monkeypatch.setattr(sample, "estimate", lambda *args: calls.append(1) or real(*args))
+    calls, real = [], self_conditioned.estimate
+    monkeypatch.setattr(self_conditioned, "estimate", lambda *args: calls.append(1) or real(*args))
 
     def d():
         model = nanodlm.load(runs["flow"])
@@ -94,7 +99,7 @@ def test_ace_ends_with_the_same_seeds_unsteered_and_cuts_the_demos_repetition(ca
 
 
 def test_samples_reach_the_file_whole_and_no_file_is_replaced(runs, capsys, monkeypatch):
-    monkeypatch.setattr(families.Family, "sample_of", lambda *_: families.Sample("a\x1b[2J", [1]))
+    monkeypatch.setattr(prompts.Template, "read", lambda *_: ("a\x1b[2J", [1]))
     flags = f"--ckpt={runs['duo']}", "--out=a.jsonl", "--steps=2"
     assert "\x1b" not in printed(capsys, *flags).out
     assert rows_of("a.jsonl") == [{"text": "a\x1b[2J", "tokens": [1]}] * 4
@@ -107,7 +112,10 @@ def test_records_are_printed_apart():
     fit("--tokenizer=chars --lines --max_steps=1 --eval_size=0 --out_dir=run", data="names.txt")
     model = nanodlm.load("run")
     assert (
-        model.sample_of(model.ids(f"{END}via{END}lucas{END}emma{END}")).text == "via\nlucas\nemma"
+        model.sample_of(
+            data.encode_as_file(model.tokenizer, f"{END}via{END}lucas{END}emma{END}")
+        ).text
+        == "via\nlucas\nemma"
     )
 
 
@@ -116,3 +124,8 @@ def test_a_closed_pipe_ends_sampling_without_a_complaint(runs):
     line = f"{sys.executable} {ROOT}/sample.py --ckpt={runs['duo']} --num_samples=9999 | head -1"
     result = subprocess.run(line, shell=True, capture_output=True, text=True)
     assert result.stdout.strip() and "Error" not in result.stderr
+
+
+def test_the_control_of_a_sweep_over_the_dose_is_accepted(capsys):
+    flags = ["--ckpt=demo-kjv", "--churn=3", "--direction_samples=1000", "--steps=2"]
+    assert printed(capsys, *flags, "--ace_lambda=0").out == printed(capsys, *flags).out

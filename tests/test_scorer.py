@@ -34,7 +34,7 @@ def test_a_score_is_the_models_own_loss_with_its_own_special_tokens(kind, option
     config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     judge, ids = scorer.Scorer(stored(model), CPU), torch.tensor([[0, 2, 1, 4, 7, 5]])
-    ours = judge.surprise(torch.tensor(judge.prepared(["badge"])[0])).mean()
+    ours = judge.surprise(torch.tensor([judge.encode("badge")])).mean()
     assert ours.item() == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
 
 
@@ -54,7 +54,7 @@ def test_a_judge_without_a_trained_head_is_refused():
 def test_gen_ppl_is_that_of_an_unpadded_loop():
     judge = scorer.Scorer("distilbert/distilgpt2", CPU)
     texts = ["Yes!", "One<|endoftext|>Two and three", "Wow! ! !", STORIES[0][:200], "a b c"]
-    encoded = list(map(tensor, judge.prepared(texts)[0]))
+    encoded = [tensor(judge.encode(text)) for text in texts]
     nats = sum(
         judge.model(ids[None], labels=ids[None]).loss.item() * (len(ids) - 1) for ids in encoded
     )

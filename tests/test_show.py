@@ -25,3 +25,7 @@ def test_show_redraws_on_a_terminal_and_saves_a_gif(runs, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     sample.main([f"--ckpt={runs['duo']}", "--steps=3", "--show", "--gif=a.gif"])
     assert "step 3 of 3" in capsys.readouterr().out and Image.open("a.gif").n_frames == 3
+
+
+def test_the_users_own_brackets_are_left_alone():
+    assert show.marked(show.repeats("[1] [2] a b c d a b c d")) == "[1] [2] a b c d [a b c d]"

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,8 @@ from torch.testing import assert_close
 import nanodlm
 import train
 from support import hub
+from support.text import data
+from support.text.corpus import Corpus
 from support.weights import t5
 
 
@@ -17,7 +21,7 @@ def test_t5_reads_nothing_back(monkeypatch):
         network = transformers.T5EncoderModel(transformers.T5Config(num_layers=1)).eval()
         tokens = torch.zeros(2, 8).long()
     monkeypatch.setattr(hub, "network", lambda *_: network)
-    assert t5.encoder(None, None, meta)(tokens, tokens == 0).shape == (2, 8, 512)
+    assert t5.Latents(None, None, meta)(tokens, tokens == 0).shape == (2, 8, 512)
 
 
 def test_components_are_the_leading_axes_at_their_own_scale():
@@ -27,9 +31,13 @@ def test_components_are_the_leading_axes_at_their_own_scale():
     assert_close(projected.std(0), tensor([5.0, 1]), rtol=0.05, atol=0)
 
 
-def test_a_fitted_t5_refuses_text_that_it_loses():
+def test_a_fitted_t5_refuses_text_that_it_loses_but_allows_one_character_in_a_hundred():
+    own = nanodlm.load("demo-fables").tokenizer
+    Path("lost.txt").write_text("The old 第二个故事 dog")
     with pytest.raises(ValueError, match="cannot spell .*--encoder=table"):
-        nanodlm.load("demo-fables").tokenizer.encode(["The old 第二个故事 dog"])
+        data.tokenise(Corpus("lost.txt"), own)
+    Path("rare.txt").write_text("第二个故事<|endoftext|>" + "The old dog fell. " * 100)
+    assert own.unknown in data.tokenise(Corpus("rare.txt"), own).stream
 
 
 @pytest.mark.hub
@@ -50,9 +58,3 @@ def test_a_small_flow_encodes_once_and_then_needs_no_t5(monkeypatch):
     assert (
         nanodlm.load("run").sample(steps=2)[0].tokens and saved("run")["config"]["ace_scale"] == 1
     )
-
-
-def test_its_slack_is_over_the_whole_corpus():
-    own = nanodlm.load("demo-fables").tokenizer
-    own.encode(["The old dog fell. " * 100])
-    assert own.encode(["第二个故事"])

@@ -1,4 +1,5 @@
 import json
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -6,19 +7,19 @@ import tokenizers
 from conftest import STORIES, fit, json_tokenizer, letters
 
 import nanodlm
-from support import cli
-from support.text import data, tokenizer_json
+from support import UserError, cli
+from support.text import data, spelling, tokenizer_json
 from support.text.corpus import Corpus
 from support.text.tokenizer import END
 
 
 def loaded(name, sample=()):
-    return tokenizer_json.Described(tokenizer_json.described(name, list(sample)))
+    return tokenizer_json.JsonTokenizer(tokenizer_json.description_of(name, list(sample)))
 
 
 def test_proteins_that_would_be_unknown_are_refused_with_an_example():
     Path("a.txt").write_text("\n".join(letters(150, "ACDEFGHIKL", seed) for seed in range(40)))
-    with pytest.raises(ValueError, match=r"cannot spell '\w+', which becomes '\[unk\]"):
+    with pytest.raises(ValueError, match=r"cannot spell '\w+', which becomes ''"):
         fit(f"--tokenizer={json_tokenizer('bert')} --lines", data="a.txt")
 
 
@@ -31,10 +32,11 @@ def test_characters_that_would_be_dropped_are_refused_in_nll_and_in_a_prompt():
 
 
 def test_losing_case_and_accents_gets_one_note(capsys):
-    cli.SAID.clear()
+    cli.ALREADY_SAID.clear()
     bert = loaded(json_tokenizer("bert"))
-    for _ in range(2):
-        assert bert.decode(bert.encode(["The Café"])[0]) == "the cafe"
+    for name in "a.txt", "b.txt":
+        Path(name).write_text(f"The Café {name[0]}")
+        assert bert.decode(data.tokenise(Corpus(name), bert).stream.tolist()).startswith("the cafe")
     assert capsys.readouterr().err.count("note:") == 1
 
 
@@ -75,3 +77,22 @@ def test_one_of_more_than_65536_tokens_trains():
     Path("a.txt").write_text(text := " ".join(f"w{i}" for i in range(69_000, 70_000)))
     bpe = loaded("words.json", [text])
     assert data.tokenise(Corpus("a.txt"), bpe).stream.tolist() == list(range(69_000, 70_001))
+
+
+def test_an_unknown_token_that_is_missing_from_the_vocabulary_gets_one_line():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"one": 0, "two": 1}, "[UNK]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save("words.json")
+    with pytest.raises(UserError, match="cannot use words.json"):
+        fit("--tokenizer=words.json")
+    with pytest.raises(UserError, match="add its unknown token"):
+        loaded("words.json").encode(["three"])
+
+
+def test_the_fast_way_to_strip_a_text_is_the_plain_one():
+    def plain(text):
+        letters = (c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+        return "".join(c for c in letters if unicodedata.category(c)[0] not in "ZC").casefold()
+
+    text = "".join(map(chr, range(0xD800))) + "Straße İ ﬁ\u200d🙂"
+    assert spelling.bare(text) == plain(text)

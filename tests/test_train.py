@@ -4,8 +4,10 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,8 +22,10 @@ import nanodlm
 import train
 import usdm
 from families import uniform
-from harness import plan
-from support import log, optim, runtime
+from harness import plan, rehearsal, validation
+from harness.run import Run
+from model import unmixed
+from support import files, optim, runtime
 from support.text.rows import Batch
 from support.weights import checkpoint
 
@@ -106,7 +110,7 @@ def test_a_signal_saves_and_exits(name, hangup):
     number = getattr(signal, name)
     hangup(signal.SIG_DFL)
     child = launch(small("--max_steps=100000 --save_every=100000 --out_dir=run"))
-    while not log.read(Path("run/log.jsonl")) and child.poll() is None:
+    while not files.read_rows(Path("run/log.jsonl")) and child.poll() is None:
         time.sleep(0.01)
     with pytest.raises(ValueError, match="a run is training in run"):
         fit("--out_dir=run --resume --max_steps=100000")
@@ -149,9 +153,9 @@ def test_a_short_run_learns_and_its_average_keeps_up(runs, name):
 
 def test_on_a_cpu_the_papers_size_takes_a_few_steps_for_the_logs_text(runs):
     model = nanodlm.load(runs["duo"])
-    assert model.total_steps(model.example(None)) == model.config.length
+    assert validation.quick_flags(model) == {}
     model.config.preset = "paper"
-    assert model.total_steps(model.example(None)) == 4
+    assert validation.quick_flags(model) == {"steps": 4}
 
 
 def edited_token_loss():
@@ -186,13 +190,13 @@ def test_an_edit_to_an_equation_changes_the_weights_and_the_log(preset, edit, mo
 def run_of(device="cpu", **given):
     given = {
         "preset": "tiny",
+        "loss": "duo",
         "width": 16,
         "depth": 1,
         "vocab_size": 300,
         "precision": "float32",
     } | given
-    c = families.of(given).Settings.resolved(given)
-    return train.set_up(c, checkpoint.Checkpoint({}), torch.device(device))
+    return Run(families.of(given).settings(given), checkpoint.Checkpoint({}), torch.device(device))
 
 
 @pytest.mark.parametrize("flags", [{"ctr_lambda": 0.02}, {"curriculum": True}, {"loss": "flow"}])
@@ -221,10 +225,10 @@ def test_the_rates_rise_and_fall_and_follow_a_longer_run():
 def test_a_signal_is_heeded_after_the_very_step_in_which_it_comes(monkeypatch):
     real = train.train_step
 
-    def signalled(run, batch, step, *only):
+    def signalled(run, batch, step):
         if step == 2:
             signal.raise_signal(signal.SIGTERM)
-        return real(run, batch, step, *only)
+        return real(run, batch, step)
 
     monkeypatch.setattr(train, "train_step", signalled)
     with pytest.raises(SystemExit):
@@ -263,30 +267,28 @@ def test_without_a_compiler_the_run_is_eager_unless_told(monkeypatch):
             raise RuntimeError("Failed to find C compiler")
         return 1.0
 
-    monkeypatch.setattr(train, "step_seconds", seconds)
+    monkeypatch.setattr(rehearsal, "step_seconds", seconds)
     card = torch.device("cuda")
-    assert train.rehearsed(config.Config(), None, card)[0].compile is False
+    assert rehearsal.fitted(config.Config(), None, card, None)[0].compile is False
     with pytest.raises(ValueError, match="drop --compile"):
-        train.rehearsed(config.Config(compile=True), None, card)
+        rehearsal.fitted(config.Config(compile=True), None, card, None)
 
 
-@pytest.mark.parametrize(("given", "taken"), [([], "tiny"), (["--preset=paper"], "paper")])
+@pytest.mark.parametrize(("given", "taken"), [({}, "tiny"), ({"preset": "paper"}, "paper")])
 def test_a_run_of_over_a_week_gives_way_to_the_tiny_preset(given, taken, monkeypatch):
-    started = []
-    monkeypatch.setattr(plan, "usual", lambda _: {"loss": "duo", "preset": "paper"})
-    monkeypatch.setattr(train, "step_seconds", lambda *_: 10.0)
-    monkeypatch.setattr(train, "train", lambda c, *_: started.append(c.preset))
-    train.main([*given, "--micro_batch=1"])
-    assert started == [taken]
+    monkeypatch.setattr(plan, "defaults_here", lambda _: {"loss": "duo", "preset": "paper"})
+    monkeypatch.setattr(rehearsal, "step_seconds", lambda *_: 10.0)
+    assert rehearsal.rehearsed(given | {"micro_batch": 1}, None).config.preset == taken
 
 
 def test_the_rehearsal_takes_the_better_of_two_timings_and_counts_every_micro_batch(monkeypatch):
-    clock = iter([0, 9, 0, 3, 0, 5, 0, 50])  # one micro-batch twice, and then two twice
-    monkeypatch.setattr(train, "train_step", lambda *_: None)
-    real = runtime.timeit.repeat
-    monkeypatch.setattr(runtime.timeit, "repeat", lambda *a, **k: real(*a, clock.__next__, **k))
-    c = replace(run_of().model.config, batch_size=12, micro_batch=3)
-    assert train.step_seconds(c, checkpoint.Checkpoint({}), torch.device("cpu")) == 3 + 3 * 2
+    clock = iter([0, 99, 0, 9, 0, 3, 0, 5, 0, 50])  # a warm-up, one micro-batch twice, two twice
+    monkeypatch.setattr(runtime, "time", SimpleNamespace(perf_counter=clock.__next__))
+    c = replace(run_of().config, batch_size=12, micro_batch=3)
+    seconds = rehearsal.step_seconds(
+        c, checkpoint.Checkpoint({}), torch.device("cpu"), lambda *_: 0
+    )
+    assert seconds == 3 + 3 * 2
 
 
 @pytest.mark.slow
@@ -337,3 +339,31 @@ def test_the_gpu_check_runs_through_on_a_cpu():
     subprocess.run(["bash", ROOT / "runs/gpu_check.sh", "tiny"], env=env, check=True)
     report = Path("out/gpu_check/report.txt").read_text()
     assert report.count(": ok") == 7 and "tokens/s" in report and "ancestral step" in report
+
+
+def test_a_run_can_be_trained_in_a_thread():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(fit, "--max_steps=1 --out_dir=run").result()
+    assert saved("run")["step"] == 1
+
+
+def test_a_short_run_says_that_it_is_undertrained(capsys):
+    fit("--max_steps=2 --out_dir=run")
+    assert "taken 2 steps, and the tiny preset expects 1,200" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_compiled_a_float32_layer_gets_a_float32_gradient(monkeypatch):
+    real, layer, x = torch.compile, torch.nn.Linear(64, 64), torch.randn(32, 64)
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: real(f, backend="aot_eager", **kw))
+
+    def in_float32(x):
+        with unmixed(x):
+            return layer(x).square().sum()
+
+    gradients = []
+    for function in in_float32, runtime.compiled(in_float32):
+        with runtime.autocast(x.device, "bf16"):
+            loss = function(x)
+        gradients.append(torch.autograd.grad(loss, layer.weight))
+    assert_close(*gradients)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import nanodlm
 import sample
 import usdm
-from families import uniform
+from families import likelihood, uniform
 from probes import markov
 
 K, L = 3, 4
@@ -24,7 +24,7 @@ def test_the_bound_is_the_sum_over_every_noisy_text_and_time(loss):
         alpha = model.schedule(t)[0]
         chance = (alpha * (ROWS == X) + (1 - alpha) / K).prod(1)
         exact += float(chance @ model.token_nll(X.expand_as(ROWS), ROWS, t.expand(81)).sum(1)) / 256
-    assert_estimates(model.row_nll(X.expand(2000, L), 2, 0), exact)
+    assert_estimates(likelihood.row_nll(model, X.expand(2000, L), 2, 0), exact)
 
 
 def test_scoring_a_share_of_the_clean_positions_keeps_the_mean():
@@ -46,7 +46,7 @@ def test_the_gate_weights_the_penalty_and_nothing_else():
 
 def test_the_bonus_turns_the_leave_one_out_law_into_the_true_denoiser(runs, monkeypatch):
     model, chain, bonuses = nanodlm.load(runs["duo"]), markov.chain((0.1, 0.7, 0.2)), []
-    model.tokenizer.encode(["made before the size changes"])
+    assert model.tokenizer  # made before the size changes
     model.config.vocab_size = 3
     monkeypatch.setattr(model, "mended", lambda z, alpha, bonus: bonuses.append(bonus) or z)
     model.sample(repair="a", damage=0.25)

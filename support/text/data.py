@@ -1,4 +1,4 @@
-"""Documents to one stream of tokens. A corpus is tokenised once, into a memory-mapped file."""
+"""Turn documents into one stream of tokens. A corpus is tokenised once, into a file on disk."""
 
 import hashlib
 import json
@@ -6,34 +6,34 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from support import CACHE
+from support import CACHE, UserError, files
 from support.cli import say
-from support.text.corpus import Corpus, file_digest
-from support.text.tokenizer import Tokenizer
-from support.weights import checkpoint
+from support.text import spelling
+from support.text.corpus import Corpus
+from support.text.tokenizer import END, Tokenizer
 
 FORMAT = 3
 THREADS = os.cpu_count() or 1
-PIECE = 2**15  # characters for one call of a tokenizer
-GROUP = 2**18  # and for one thread at a time
-HELD_OUT = 0.05
+PIECE = 2**15  # the characters in one call of a tokenizer
+GROUP = 2**18  # the characters that one thread takes at a time
+HELD_OUT = 0.05  # the share of a corpus that validates
 LAST_WORD_END = re.compile(r".*\S(?=\s+\S)", re.DOTALL)
 
 
 class Piece(NamedTuple):
+    """A stretch of a document."""
+
     text: str
-    opens: bool  # its document
-    closes: bool
+    is_first: bool
+    is_last: bool
 
 
 class Tokens(NamedTuple):
@@ -42,128 +42,204 @@ class Tokens(NamedTuple):
     stream: np.ndarray
     split: int  # where the text for validation begins
     digest: str = ""
-    stretch: float = 1.0  # the source's bytes, over those of the tokens' pieces
+    stretch: float = 1.0  # the bytes of the text, over the bytes that its tokens write
 
 
 def pieces(document: Iterable[str], strip: bool = True) -> Iterator[Piece]:
-    """A document, stripped, and cut between words so that it tokenises as the whole would."""
+    """Cut a document between words, so that its pieces tokenise as the whole would."""
     text = ""
-    opens = True
+    is_first = True
     for chunk in document:
         for start in range(0, len(chunk), PIECE):
             text += chunk[start : start + PIECE]
-            text = text.lstrip() if opens and strip else text
+            if is_first and strip:
+                text = text.lstrip()
             if len(text) > PIECE:
-                cut = match.end() if (match := LAST_WORD_END.match(text)) else PIECE
-                yield Piece(text[:cut], opens, False)
+                whole_words = LAST_WORD_END.match(text)
+                cut = whole_words.end() if whole_words else PIECE
+                yield Piece(text[:cut], is_first, is_last=False)
                 text = text[cut:]
-                opens = False
-    if text or not opens:
-        yield Piece(text.rstrip() if strip else text, opens, True)
-
-
-def encode_pieces(tokenizer: Tokenizer, group: list[Piece]) -> list[int]:
-    tokens = []
-    for piece, ids in zip(group, tokenizer.encode([piece.text for piece in group])):
-        tokens += ids if piece.opens else tokenizer.continuing(piece.text, ids)
-        tokens += [tokenizer.eos] * piece.closes
-    return tokens
-
-
-def encode_long(tokenizer: Tokenizer, text: str, strip: bool = True) -> list[int]:
-    """A text of any length. Given whole, a megabyte of spaces would overflow tiktoken's stack."""
-    return encode_pieces(tokenizer, list(pieces([text], strip)))[:-1]
+                is_first = False
+    if text or not is_first:
+        yield Piece(text.rstrip() if strip else text, is_first, is_last=True)
 
 
 def groups(documents: Iterable[Iterable[str]]) -> Iterator[list[Piece]]:
+    """Gather the documents' pieces into portions of work for the threads."""
     group = []
     size = 0
-    for piece in chain.from_iterable(map(pieces, documents)):
-        group.append(piece)
-        if (size := size + len(piece.text) + 64) >= GROUP:
-            yield group
-            group = []
-            size = 0
-    yield from [group] if group else []
+    for document in documents:
+        for piece in pieces(document):
+            group.append(piece)
+            size += len(piece.text) + 64  # even a short piece costs a call
+            if size >= GROUP:
+                yield group
+                group = []
+                size = 0
+    if group:
+        yield group
+
+
+def joined(tokenizer: Tokenizer, group: list[Piece], rows: list[list[int]]) -> list[int]:
+    """Join the ids of some pieces, with an end of text after each document."""
+    tokens = []
+    for piece, ids in zip(group, rows):
+        tokens += ids if piece.is_first else tokenizer.continuing(piece.text, ids)
+        if piece.is_last:
+            tokens.append(tokenizer.eos)
+    return tokens
+
+
+def encode_pieces(tokenizer: Tokenizer, group: list[Piece]) -> list[list[int]]:
+    return tokenizer.encode([piece.text for piece in group])
+
+
+def encode_long(tokenizer: Tokenizer, text: str, strip: bool = True) -> list[int]:
+    """Encode one text of any length. Given whole, a megabyte of spaces would crash tiktoken."""
+    group = list(pieces([text], strip))
+    ids = joined(tokenizer, group, encode_pieces(tokenizer, group))[:-1]
+    spelling.require_spelled(tokenizer, text, ids)
+    return ids
+
+
+def encode_as_file(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encode a text as a plain file is read: a line ending is a newline, and END ends a text."""
+    ids = []
+    for part in re.sub(r"\r\n?", "\n", text).split(END):
+        ids += [*encode_long(tokenizer, part, strip=False), tokenizer.eos]
+    return ids[:-1]
 
 
 def write_cache(index: Path, documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> None:
-    """The index says how far the work has got, so it can go on. It gains its digest last."""
+    """Write the tokens to a .bin file, and describe them in the .json `index` beside it.
+
+    The index says how far the work has got, so that it can go on after an interruption. It gains
+    its digest last, when the tokens are whole.
+    """
     sizes = tokenizer.sizes()
-    about = {"format": FORMAT, "tokenizer": tokenizer.name, "width": 2 + 2 * (len(sizes) > 2**16)}
-    about |= {"groups": 0, "count": 0, "source_bytes": 0, "piece_bytes": 0}
-    done: dict[str, Any] = about | read_index(index)
+    about = read_index(index) or {
+        "format": FORMAT,
+        "tokenizer": tokenizer.name,
+        "width": 2 if len(sizes) <= 2**16 else 4,  # bytes for each token
+        "groups": 0,
+        "count": 0,
+        "source_bytes": 0,
+        "piece_bytes": 0,
+    }
     path = index.with_suffix(".bin")
-    remaining = islice(groups(documents), done["groups"], None)
-    bar = tqdm(desc="tokenising", initial=done["count"], unit_scale=True, delay=2)
+    remaining = islice(groups(documents), about["groups"], None)
+    losses = spelling.Losses(tokenizer)
+
     with (
-        checkpoint.writing(path),
+        files.writing(path),
         path.open("ab") as file,
-        bar,
+        tqdm(desc="tokenising", initial=about["count"], unit_scale=True, delay=2) as bar,
         ThreadPoolExecutor(THREADS) as pool,
     ):
-        file.truncate(done["width"] * done["count"])
-        while wave := list(islice(remaining, 8 * THREADS)):
-            for group, ids in zip(wave, pool.map(partial(encode_pieces, tokenizer), wave)):
-                file.write((block := np.array(ids, f"<u{done['width']}")).data)
-                done["count"] += len(block)
-                done["source_bytes"] += sum(len(piece.text.encode()) for piece in group)
-                done["piece_bytes"] += int(sizes[block].sum())
+        file.truncate(about["width"] * about["count"])
+        for wave in iter(lambda: list(islice(remaining, 8 * THREADS)), []):
+            encoded = pool.map(lambda group: encode_pieces(tokenizer, group), wave)
+            for group, rows in zip(wave, encoded):
+                for piece, ids in zip(group, rows):
+                    losses.add(piece.text, ids)
+                    about["source_bytes"] += len(piece.text.encode())
+                block = np.array(joined(tokenizer, group, rows), f"<u{about['width']}")
+                file.write(block.data)
+                about["count"] += len(block)
+                about["piece_bytes"] += int(sizes[block].sum())
                 bar.update(len(block))
-            done["groups"] += len(wave)
+            losses.check(tokenizer.remedy)
+            about["groups"] += len(wave)
             file.flush()
-            checkpoint.write_text(index, json.dumps(done))
-    if not done["count"]:
-        raise ValueError("the data holds no text: check --data, --val_data and --text_column")
-    checkpoint.write_text(index, json.dumps(done | {"digest": file_digest(path)}))
+            files.write_text(index, json.dumps(about))
+
+    if about["count"] == 0:
+        raise UserError("the data holds no text: check --data, --val_data and --text_column")
+    losses.report()
+    files.write_text(index, json.dumps(about | {"digest": files.digest(path)}))
 
 
-def read_index(index: Path) -> dict[str, Any]:
-    """Nothing, if it or its tokens are missing or cut short."""
-    with suppress(FileNotFoundError, json.JSONDecodeError, UnicodeError, LookupError, TypeError):
+def read_index(index: Path) -> files.Row:
+    """Read a cache's index. Return nothing if it or its tokens are missing or cut short."""
+    try:
         about = json.loads(index.read_bytes())
         if about["format"] > FORMAT:
-            raise ValueError(f"{index} is from a newer nanoDLM: upgrade, or delete that file")
+            raise UserError(f"{index} is from a newer nanoDLM: upgrade, or delete that file")
         about.setdefault("width", 2 * about["format"])  # all that formats 1 and 2 differ in
-        whole = index.with_suffix(".bin").stat().st_size >= about["width"] * about["count"]
-        return about if whole and about.keys() & {"digest", "groups"} else {}
+        is_whole = index.with_suffix(".bin").stat().st_size >= about["width"] * about["count"]
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError, LookupError, TypeError):
+        return {}
+    if is_whole and ("digest" in about or "groups" in about):
+        return about
     return {}
 
 
 def open_cache(index: Path) -> Tokens | None:
-    if "digest" not in (about := read_index(index)):
+    """Map a finished cache into memory, if there is one and it is undamaged."""
+    about = read_index(index)
+    if "digest" not in about:
         return None
-    if file_digest(path := index.with_suffix(".bin")) != about["digest"]:
+    path = index.with_suffix(".bin")
+    if files.digest(path) != about["digest"]:
         say(f"{path} is damaged: tokenising again")
         index.unlink()
         return None
     stream = np.memmap(path, f"<u{about['width']}", "r")
+    split = len(stream) - round(HELD_OUT * len(stream))
     stretch = about.get("source_bytes", 1) / max(about.get("piece_bytes", 1), 1)
-    return Tokens(stream, len(stream) - round(HELD_OUT * len(stream)), about["digest"], stretch)
+    return Tokens(stream, split, about["digest"], stretch)
+
+
+def cached(key: tuple, documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Tokens:
+    """Open the cache with this key, after writing it if need be."""
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    index = CACHE / f"tokens-{name}.json"
+    with files.writing(index), FileLock(index.with_suffix(".lock")):  # one process writes
+        tokens = open_cache(index)
+        if tokens is None:
+            write_cache(index, documents, tokenizer)
+            tokens = open_cache(index)
+    assert tokens is not None
+    return tokens
 
 
 def tokenise(corpus: Corpus, tokenizer: Tokenizer, max_docs: int = 0) -> Tokens:
-    """Or open the cache. The last 5% is for validation, unless the data set says what is."""
-    max_docs *= 2 if corpus.source_column else 1  # a pair is two documents
-    name = hashlib.sha256(repr((corpus.key(), tokenizer.name, max_docs)).encode()).hexdigest()
-    index = CACHE / f"tokens-{name[:16]}.json"
-    with checkpoint.writing(index), FileLock(index.with_suffix(".lock")):  # one process writes
-        while not (tokens := open_cache(index)):
-            write_cache(index, islice(corpus.documents(), max_docs or None), tokenizer)
-    if corpus.hub and corpus.hub.held_out_docs and not max_docs:
+    """Return a corpus's tokens. The last 5% validate, unless the data set says which do."""
+    if corpus.source_column:
+        max_docs *= 2  # a pair is two documents
+
+    def documents() -> Iterator[Iterable[str]]:
+        return islice(corpus.documents(), max_docs or None)
+
+    key = (corpus.key(), tokenizer.name, max_docs)
+    tokens = cached(key, documents(), tokenizer)
+
+    # The key does not follow our code. So read the opening again, in case a reader was edited.
+    if not corpus.hubs:
+        group = next(groups(documents()), [])
+        opening = joined(tokenizer, group, encode_pieces(tokenizer, group))
+        if tokens.stream[: len(opening)].tolist() != opening:
+            tokens = cached((*key, opening), documents(), tokenizer)
+
+    hub = corpus.sources[0].hub
+    if hub and hub.held_out_docs and len(corpus.sources) == 1 and not max_docs:
         ends = document_ends(tokens.stream, tokenizer.eos)
-        return tokens._replace(split=int(ends[-corpus.hub.held_out_docs - 1 :][0]))
+        last_for_training = max(0, len(ends) - hub.held_out_docs - 1)
+        return tokens._replace(split=int(ends[last_for_training]))
     return tokens
 
 
 def by_digest(digest: str) -> Tokens | None:
-    """A run's own tokens, whatever has become of its text or of the way that text is read."""
-    indexes = (i for i in CACHE.glob("tokens-*.json") if read_index(i).get("digest") == digest)
-    return next(filter(None, map(open_cache, indexes)), None)
+    """Find a run's own tokens, whatever has become of its text or of the way that is read."""
+    for index in CACHE.glob("tokens-*.json"):
+        if read_index(index).get("digest") == digest:
+            return open_cache(index)
+    return None
 
 
 def document_ends(stream: np.ndarray, eos: int) -> np.ndarray:
-    """The position after each document's last token."""
-    blocks = range(0, len(stream), 2**24)
-    ends = [i + 1 + np.flatnonzero(stream[i : i + 2**24] == eos) for i in blocks]
-    return np.unique(np.concatenate([*ends, [len(stream)]]))
+    """Return the position after each document's last token."""
+    ends = [np.array([len(stream)])]
+    for start in range(0, len(stream), 2**24):  # the stream may be far larger than memory
+        ends.append(start + 1 + np.flatnonzero(stream[start : start + 2**24] == eos))
+    return np.unique(np.concatenate(ends))

@@ -26,7 +26,9 @@ WORDS = {
     "mill": "river forest mill castle village bridge garden market mountain lake tower cave barn",
     "when": "One_day, At_dawn, That_night, Next_morning, Meanwhile, Later, In_spring, Finally,",
 }
-CHOICES = {kind: [w.replace("_", " ") for w in words.split()] for kind, words in WORDS.items()}
+CHOICES = {}  # a slot's name -> what may fill it
+for kind, words in WORDS.items():
+    CHOICES[kind] = [word.replace("_", " ") for word in words.split()]
 CHOICES["who"] = [f"the {look} {one}" for look in LOOKS.split() for one in CREATURES.split()]
 CHOICES["form"] = [
     "{when} {who} {met} {who}.",
@@ -42,18 +44,23 @@ SLOT = re.compile(r"\{(\w+)\}")
 
 
 def story(chance: random.Random) -> str:
+    """Write one story, by filling the slots of one sentence form after another."""
     habit = chance.betavariate(*HABIT)
-    earlier = defaultdict[str, list[str]](list)
+    earlier: dict[str, list[str]] = defaultdict(list)
 
     def choose(kind: str) -> str:
-        reuse = earlier[kind] and chance.random() < habit
-        earlier[kind].append(chance.choice(earlier[kind] if reuse else CHOICES[kind]))
-        return earlier[kind][-1]
+        if earlier[kind] and chance.random() < habit:
+            choice = chance.choice(earlier[kind])
+        else:
+            choice = chance.choice(CHOICES[kind])
+        earlier[kind].append(choice)
+        return choice
 
     parts: list[str] = []
     while len(parts) < LENGTH:
         sentence = SLOT.sub(lambda slot: choose(slot[1]), choose("form"))
-        parts += re.findall(r" \w+|[,.]", f" {sentence[0].upper()}{sentence[1:]}")
+        capitalised = sentence[0].upper() + sentence[1:]
+        parts += re.findall(r" \w+|[,.]", f" {capitalised}")
     return "".join(parts[:LENGTH]).strip(" ,.") + "..."
 
 
@@ -64,9 +71,11 @@ def stories(count: int = 4000, seed: int = 0) -> list[str]:
 
 
 def grammatical(text: str) -> list[bool]:
-    """For each finished sentence, whether the language holds it. The check is exact."""
+    """Tell for each finished sentence whether the language holds it. The check is exact."""
     forms = "|".join(CHOICES["form"]).replace(".", r"\.")
-    form = re.compile(SLOT.sub(lambda slot: f"(?:{'|'.join(CHOICES[slot[1]])})", forms))
-    sentences = re.findall(r"\s*([^.]*\.)", text.strip().removesuffix("..."))
-    matches = (form.fullmatch(re.sub("^The", "the", sentence)) for sentence in sentences)
-    return [bool(match) and s[0].isupper() for s, match in zip(sentences, matches)]
+    grammar = re.compile(SLOT.sub(lambda slot: f"(?:{'|'.join(CHOICES[slot[1]])})", forms))
+    verdicts = []
+    for sentence in re.findall(r"\s*([^.]*\.)", text.strip().removesuffix("...")):
+        matches = grammar.fullmatch(re.sub("^The", "the", sentence)) is not None
+        verdicts.append(matches and sentence[0].isupper())
+    return verdicts

@@ -1,68 +1,204 @@
-"""A user's text as tokens with gaps, and back again with the user's own characters."""
+"""Templates for sampling: the tokens that a row is given, and the text that a finished row holds.
+
+In a template, BLANK marks each place that the model is to write. A prompt is returned exactly as
+the user typed it, even if the tokenizer would change its case or spacing.
+"""
 
 import re
 from itertools import groupby
 
+from support import UserError
+from support.cli import say_once
+from support.show import Spans
+from support.text import data, pairs, spelling
+from support.text.rows import Layout
 from support.text.tokenizer import END, Tokenizer
 
+Text = str | list[int]  # a text, or in the library its ids
+
+BLANK = -1
 LONGEST = 100_000  # characters
+GAP = re.compile("<gap:([0-9]{1,6})>")
 
 
-class Prompt:
-    """Read as training text is: any line ending is a newline, and a marker ends a text."""
+def normalised(text: str, layout: Layout) -> str:
+    """Refuse a text that no row could hold, and read its line endings as a training file's are."""
+    if len(text) > LONGEST:
+        raise UserError(f"the text given has over {LONGEST:,} characters: shorten it")
+    if END in text and not layout.pack:
+        raise UserError(f"this model writes one record at a time: leave out {END}")
+    return re.sub(r"\r\n?", "\n", text)
 
-    def __init__(self, text: str, tokenizer: Tokenizer, length: int, pack: bool, repair: bool):
-        if len(text) > LONGEST:
-            raise ValueError(f"the text given has over {LONGEST:,} characters: shorten it")
-        if END in text and not pack:
-            raise ValueError(f"this model writes one record at a time: leave out {END}")
+
+class Template:
+    """A row with no prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, layout: Layout) -> None:
         self.tokenizer = tokenizer
-        self.repair = repair
-        self.tokens = [tokenizer.eos]  # with -1 wherever the model is to write
-        self.own: list[tuple[slice, str]] = []  # places in those, and the characters behind them
-        text = re.sub(r"\r\n?", "\n", text)
-        self.unspaced = repair and not text[0].isspace()
-        if repair:  # of any length. A packed row seldom opens with a word that has no space.
-            text = " " * (self.unspaced and pack and tokenizer.glued) + text
-        elif tokenizer.glued:  # the model's word brings its own space
-            text = re.sub(r"(?<=\S) +(?=<gap:|\Z)", "", text)
-        for part in re.split(f"({re.escape(END)}|<gap:[0-9]{{1,6}}>)", text):
-            self.add(part)
-            if len(self.tokens) >= length and not repair:
-                raise ValueError(f"the prompt is over the model's {length - 2} tokens: shorten it")
-        self.tokens += [tokenizer.eos] * repair
+        self.layout = layout
+        self.tokens = [layout.eos] if layout.framed and not layout.pack else []
 
-    def add(self, part: str) -> None:
-        if re.fullmatch("<gap:[0-9]{1,6}>", part) and not self.repair:
-            self.extend([-1] * int(part[5:-1]), "")
-        elif "<gap" in part and not self.repair:
-            raise ValueError("a gap in --prompt needs its size in tokens: write it as <gap:5>")
-        elif part == END:
-            self.extend([self.tokenizer.eos], END)
-        elif part:
-            ids, shares = self.tokenizer.shares(part)
-            opens = self.tokens[-1] == self.tokenizer.eos and not part[0].isspace()
-            first = ids if opens else self.tokenizer.continuing(part, ids)
-            held: list[int] = []  # the tokens of one character go together
-            for tokens, share in zip([first[: 1 - len(ids) or None], *zip(ids[1:])], shares):
-                held += tokens
-                if share:
-                    self.extend(held, share)
-                    held = []
-            self.extend(held, "")
+    def row(self) -> list[int]:
+        return self.tokens + [BLANK] * (self.layout.length - len(self.tokens))
 
-    def extend(self, tokens: list[int], text: str) -> None:
-        self.own.append((slice(len(self.tokens), len(self.tokens) + len(tokens)), text))
+    def read(self, row: list[int]) -> tuple[str, list[int]]:
+        """Return a finished row's text, and its tokens without any padding."""
+        has_frame = self.layout.framed and row[0] == self.layout.eos
+        return self.read_from(row, start=1 if has_frame else 0, opening=True)
+
+    def read_from(self, row: list[int], start: int, opening: bool) -> tuple[str, list[int]]:
+        """Read the text from `start` on. A row that holds one record stops at its first end."""
+        layout = self.layout
+        written = row[start:]
+        if layout.pack:
+            if written and written[-1] == layout.eos:
+                written = written[:-1]
+        else:
+            written = until_end(written, layout.eos)
+            row = [layout.eos, *row[1:start], *written, layout.eos] if layout.framed else written
+        return self.tokenizer.decode(written, layout.separator, opening), row
+
+
+def until_end(tokens: list[int], eos: int) -> list[int]:
+    return tokens[: tokens.index(eos)] if eos in tokens else tokens
+
+
+class Typed(Template):
+    """A row that starts with a user's text, and remembers the characters behind its tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, layout: Layout) -> None:
+        super().__init__(tokenizer, layout)
+        self.tokens = [layout.eos]
+        self.typed: list[tuple[slice, str]] = []  # places in `tokens`, and their characters
+
+    def append(self, tokens: list[int], characters: str) -> None:
+        places = slice(len(self.tokens), len(self.tokens) + len(tokens))
+        self.typed.append((places, characters))
         self.tokens += tokens
 
-    def spans(self, tokens: list[int]) -> list[tuple[str, bool]]:
-        """The text of these tokens as far as the prompt goes, and where the model wrote it."""
+    def append_text(self, text: str) -> None:
+        """Tokenise plain text or an end of text, and add it a whole character at a time."""
+        if text == END:
+            self.append([self.layout.eos], END)
+            return
+        ids, characters = self.tokenizer.aligned(text)
+        spelling.require_spelled(self.tokenizer, text, ids)
+        groups = [[token] for token in ids] or [[]]
+
+        # In the middle of a text, the first token may have to be respelled without its space.
+        opens_a_text = self.tokens[-1] == self.layout.eos and not text[0].isspace()
+        if ids and not opens_a_text:
+            respelled = self.tokenizer.continuing(text, ids)
+            groups[0] = respelled[: len(respelled) - len(ids) + 1]
+
+        waiting: list[int] = []  # the tokens of a character that is not yet whole
+        for group, behind in zip(groups, characters):
+            waiting += group
+            if behind:
+                self.append(waiting, behind)
+                waiting = []
+        self.append(waiting, "")
+
+    def spans(self, row: list[int]) -> Spans:
+        """Return the row's text as far as the user's goes, marked where the model wrote it."""
         spans = []
-        for changed, group in groupby(self.own, lambda own: tokens[own[0]] != self.tokens[own[0]]):
-            places, shares = zip(*group)
-            written = self.tokenizer.decode(tokens[places[0].start : places[-1].stop], "", False)
-            changed &= not (self.repair and "\ufffd" in written)  # half a character mends nothing
-            spans.append((written if changed else "".join(shares), changed))
-        if self.unspaced:
-            spans[0] = spans[0][0].removeprefix(" "), spans[0][1]
+        for changed, group in groupby(self.typed, lambda own: row[own[0]] != self.tokens[own[0]]):
+            places, characters = zip(*group)
+            tokens = row[places[0].start : places[-1].stop]
+            written = self.tokenizer.decode(tokens, between="", opening=False)
+            if changed and self.accepts(written):
+                spans.append((written, True))
+            else:
+                spans.append(("".join(characters), False))
         return spans
+
+    def accepts(self, written: str) -> bool:
+        return True
+
+    def read(self, row: list[int]) -> tuple[str, list[int]]:
+        continuation, tokens = self.read_from(row, start=len(self.tokens), opening=False)
+        return "".join(text for text, _ in self.spans(row)) + continuation, tokens
+
+
+class Prompt(Typed):
+    """A text to continue, in which <gap:5> leaves five tokens for the model to write."""
+
+    def __init__(self, text: Text, tokenizer: Tokenizer, layout: Layout) -> None:
+        super().__init__(tokenizer, layout)
+        if not isinstance(text, str):
+            self.append(list(text), tokenizer.decode(text))
+            self.require_room()
+            return
+
+        text = normalised(text, layout)
+        if tokenizer.glued:  # the model's next word brings its own space
+            text = re.sub(r"(?<=\S) +(?=<gap:|\Z)", "", text)
+        for part in re.split(f"({re.escape(END)}|<gap:[0-9]{{1,6}}>)", text):
+            gap = GAP.fullmatch(part)
+            if gap:
+                self.append([BLANK] * int(gap[1]), "")
+            elif "<gap" in part:
+                raise UserError("a gap in --prompt needs its size in tokens: write it as <gap:5>")
+            elif part:
+                self.append_text(part)
+            self.require_room()
+
+    def require_room(self) -> None:
+        if len(self.tokens) >= self.layout.length:
+            most = self.layout.length - 2
+            raise UserError(f"the prompt is over the model's {most} tokens: shorten it")
+
+
+class Repair(Typed):
+    """A damaged text of any length, in which the model may change any token."""
+
+    def __init__(self, text: str, tokenizer: Tokenizer, layout: Layout) -> None:
+        super().__init__(tokenizer, layout)
+        text = normalised(text, layout)
+        self.starts_with_a_word = not text[0].isspace()
+        if self.starts_with_a_word and layout.pack and tokenizer.glued:
+            text = " " + text  # a packed row seldom opens with a word that has no space
+        for part in re.split(f"({re.escape(END)})", text):
+            if part:
+                self.append_text(part)
+        self.tokens.append(layout.eos)
+
+    def accepts(self, written: str) -> bool:
+        """Half of a character mends nothing."""
+        return "\ufffd" not in written
+
+    def spans(self, row: list[int]) -> Spans:
+        (text, changed), *rest = super().spans(row)
+        if self.starts_with_a_word:
+            text = text.removeprefix(" ")
+        return [(text, changed), *rest]
+
+
+class Question(Template):
+    """A source, for a model that was trained on pairs. Its text is the answer alone."""
+
+    def __init__(self, text: Text, tokenizer: Tokenizer, layout: Layout) -> None:
+        super().__init__(tokenizer, layout)
+        self.source = source_ids(text, tokenizer, layout)
+        if 0 < layout.source_length < len(self.source):
+            say_once(f"note: sources are cut to the model's {layout.source_length} tokens")
+        self.start = len(pairs.opening(self.source, layout))
+        if self.start >= layout.length:
+            problem = f"has {len(self.source)} tokens, and fills the model's row of {layout.length}"
+            raise UserError(f"the source {text!r:.40} {problem}: shorten it")
+        x, _, given = pairs.laid_out([(self.source, [])], layout)
+        assert given is not None
+        self.tokens = x.masked_fill(~given, BLANK)[0].tolist()
+
+    def read(self, row: list[int]) -> tuple[str, list[int]]:
+        if not self.source:  # an empty line of --sources gets an empty answer
+            return "", []
+        answer = until_end(row[self.start :], self.layout.eos)
+        return self.tokenizer.decode(answer), answer
+
+
+def source_ids(text: Text, tokenizer: Tokenizer, layout: Layout) -> list[int]:
+    """Encode one side of a pair, as it is encoded for training."""
+    if isinstance(text, str):
+        return data.encode_long(tokenizer, normalised(text, layout))
+    return list(text)

@@ -1,133 +1,196 @@
-"""A user's own files: which in a folder are text, and the documents or rows of each kind."""
+"""Read a user's own files. A file's suffix says how it is read."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Literal
 
-from support import CACHE
-from support.cli import say
-from support.text.corpus import FASTA, SUFFIXES, Rows, json_lines, kind, lines
+from support import UserError
 from support.text.tokenizer import END
+
+Rows = Iterator[tuple[object, str]]  # each row of a table, and its place, for error messages
+Quoting = Literal[0, 3]  # csv.QUOTE_MINIMAL or csv.QUOTE_NONE
+
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+FASTA = (".fa", ".fasta", ".faa", ".fna")
+TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *FASTA)
+SUFFIXES = (".txt", ".md", *TABLES)
+
+
+def kind(path: Path) -> str:
+    """Return the suffix that says how to read a file: for a.csv.gz, that is .csv."""
+    name = Path(path.name.lower())
+    if name.suffix in COMPRESSIONS:
+        name = name.with_suffix("")
+    return name.suffix
+
+
+def unpacked(path: Path) -> IO[bytes]:
+    """Open a file, and decompress it on the way if its suffix says so."""
+    if path.suffix.lower() not in COMPRESSIONS:
+        return path.open("rb")
+    import pyarrow
+
+    return pyarrow.input_stream(path, COMPRESSIONS[path.suffix.lower()])
+
+
+def lines(path: Path, limit: int = -1) -> Iterator[str]:
+    """Yield a file's lines, in pieces of at most `limit` characters, with no BOM and no CR."""
+    number = 1
+    try:
+        with io.TextIOWrapper(unpacked(path), "utf-8-sig", "surrogateescape") as file:
+            for line in iter(lambda: file.readline(limit), ""):
+                if re.search("[\0\ud800-\udfff]", line):  # what is not UTF-8 is read as these
+                    raise UserError(f"{path}, line {number} is not UTF-8 text: save it as UTF-8")
+                number += line.count("\n")
+                yield line
+    except OSError as error:
+        raise OSError(f"cannot read {path} ({error.strerror or error}): copy it again") from None
 
 
 def between_markers(path: Path) -> Iterator[Iterable[str]]:
-    """A plain file's documents."""
+    """Split a plain file into documents at each <|endoftext|>. Each comes as chunks of text."""
 
-    def numbered() -> Iterator[tuple[int, str]]:
-        number = 0
+    def numbered_chunks() -> Iterator[tuple[int, str]]:
+        document = 0
         held = ""  # the end of the last chunk, where a marker may begin
         for chunk in lines(path, 2**16):
-            *ended, rest = (held + chunk).split(END)
-            yield from enumerate([*ended, rest[: 1 - len(END)]], number)
-            number += len(ended)
-            held = rest[1 - len(END) :]
-        yield number, held
+            *finished, rest = (held + chunk).split(END)
+            for text in finished:
+                yield document, text
+                document += 1
+            cut = max(0, len(rest) - len(END) + 1)
+            yield document, rest[:cut]
+            held = rest[cut:]
+        yield document, held
 
-    return ((text for _, text in group) for _, group in groupby(numbered(), lambda pair: pair[0]))
-
-
-def under(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Every file once, through links too."""
-    for path in sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path)):
-        if path.resolve() not in seen:
-            seen.add(path.resolve())
-            yield from under(path, seen) if path.is_dir() else [path]
+    for _, group in groupby(numbered_chunks(), lambda pair: pair[0]):
+        yield (text for _, text in group)
 
 
-def is_text(file: Path, folder: Path) -> bool:
-    """Of a known kind, not hidden, and not our own: in out/, a run's log, or a probe's rows."""
-    inner = file.relative_to(folder)
-    ours = CACHE.resolve(), CACHE.parent.resolve()
-    in_out = any((folder / parent).resolve() in ours for parent in inner.parents[:-1])
-    logged = file.name in ("log.jsonl", "config.json") and file.with_name("ckpt.pt").exists()
-    probed = file.with_name(f"{file.name.split('.')[0]}.settings.json").exists()
-    hidden = any(part.startswith(".") for part in inner.parts)
-    return kind(file) in SUFFIXES and not (hidden or in_out or logged or probed)
+def table_rows(path: Path, column: str) -> Rows:
+    """Read any file whose kind is in TABLES. A text with no column of its own gets `column`."""
+    suffix = kind(path)
+    if suffix == ".json":
+        return json_rows(path, column)
+    if suffix == ".csv":
+        return csv_rows(path, column)
+    if suffix == ".tsv":
+        return tsv_rows(path, column)
+    if suffix == ".parquet":
+        return parquet_rows(path)
+    if suffix in FASTA:
+        return fasta_rows(path, column)
+    return json_lines(path)
 
 
-def in_folder(folder: Path) -> list[Path]:
-    """Its text files. The others are named."""
-    files = sorted(under(folder, {folder.resolve()}))
-    if not (texts := [file for file in files if is_text(file, folder)]):
-        raise ValueError(f"{folder} holds no text: give {', '.join(SUFFIXES)} files")
-    if ignored := sorted({*map(str, files)} - {*map(str, texts)}, key=len):
-        say(
-            f"not read, being hidden, ours or no text ({len(ignored)}): {', '.join(ignored[:10])}",
-            once=True,
-        )
-    return texts
+def json_lines(path: Path) -> Rows:
+    """Read one JSON object from each line that is not blank."""
+    for number, line in enumerate(lines(path), 1):
+        if not line.strip():
+            continue
+        if line.lstrip().startswith("["):
+            raise UserError(f"{path} holds a JSON array, not an object a line: rename it to .json")
+        place = f"{path}, line {number}"
+        try:
+            yield json.loads(line), place
+        except json.JSONDecodeError as error:
+            raise UserError(f"{place}: {error.msg}; write one JSON object a line") from None
 
 
 def json_rows(path: Path, column: str) -> Rows:
-    """A list of objects or of texts; or, as `datasets` writes under this suffix, JSON lines."""
+    """Read a list of objects or of texts. `datasets` also writes JSON lines under this suffix."""
     try:
         content = json.loads("".join(lines(path)))
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
-            raise ValueError(f"{path}, line {error.lineno}: {error.msg}; mend the JSON") from None
+            raise UserError(f"{path}, line {error.lineno}: {error.msg}; mend the JSON") from None
         yield from json_lines(path)
         return
-    for number, row in enumerate(content if isinstance(content, list) else [content], 1):
-        yield {column: row} if isinstance(row, str) else row, f"{path}, item {number}"
+    if not isinstance(content, list):
+        content = [content]
+    for number, item in enumerate(content, 1):
+        row = {column: item} if isinstance(item, str) else item
+        yield row, f"{path}, item {number}"
 
 
-def csv_rows(path: Path, column: str, quoting: Any = csv.QUOTE_MINIMAL) -> Rows:
-    """Where the comma is the decimal mark, a spreadsheet has semicolons, and may say so first."""
+def csv_delimiter(first_line: str, column: str) -> str:
+    """Choose the delimiter under which the header has the wanted column, or else the most."""
+
+    def fit(delimiter: str) -> tuple[bool, int]:
+        cells = next(csv.reader([first_line], delimiter=delimiter))
+        names = [cell.strip().lower() for cell in cells]
+        return column.lower() in names, len(names)
+
+    return max(",;\t", key=fit)  # where the comma is the decimal mark, spreadsheets write ;
+
+
+def csv_rows(path: Path, column: str, quoting: Quoting = csv.QUOTE_MINIMAL) -> Rows:
+    """Read a table with a header, as a spreadsheet saves it."""
     csv.field_size_limit(2**31 - 1)
-    first = next((line for line in lines(path) if line.strip()), "").lower()
-    names = {m: [*map(str.strip, next(csv.reader([first], delimiter=m)))] for m in ",;\t"}
-    mark = max(names, key=lambda mark: (column.lower() in names[mark], len(names[mark])))
-    said = re.fullmatch(r'"?sep=(.)"?\s*', first)
-    mark = said[1] if said else "\t" if kind(path) == ".tsv" else mark
-    reader = csv.reader(lines(path), delimiter=mark, quoting=quoting, strict=True)
-    filled = islice((values for values in reader if "".join(values).strip()), bool(said), None)
+    first_line = next((line for line in lines(path) if line.strip()), "")
+    declaration = re.fullmatch(r'"?sep=(.)"?\s*', first_line, re.IGNORECASE)  # as Excel writes
+    if declaration:
+        delimiter = declaration[1]
+    elif kind(path) == ".tsv":
+        delimiter = "\t"
+    else:
+        delimiter = csv_delimiter(first_line, column)
+
+    reader = csv.reader(lines(path), delimiter=delimiter, quoting=quoting, strict=True)
+    filled = (cells for cells in reader if "".join(cells).strip())
     try:
+        if declaration:
+            next(filled)
         header = [name.strip() for name in next(filled, [])]
         if any(name and header.count(name) > 1 for name in header):
-            raise ValueError(f"{path} names a column twice: rename one")
-        for values in filled:
-            if len(values) != len(header):
-                raise csv.Error(f"it has {len(values)} cells, not {len(header)}")
-            yield dict(zip(header, values)), f"{path}, line {reader.line_num}"
+            raise UserError(f"{path} names a column twice: rename one")
+        for cells in filled:
+            if len(cells) != len(header):
+                raise csv.Error(f"it has {len(cells)} cells, not {len(header)}")
+            yield dict(zip(header, cells)), f"{path}, line {reader.line_num}"
     except csv.Error as error:
-        remedy = f"separate columns with {mark!r}, and quote text that holds one or a quote"
-        raise ValueError(f"{path}, line {reader.line_num}: {error}; {remedy}") from None
+        remedy = f"separate columns with {delimiter!r}, and quote text that holds one or a quote"
+        raise UserError(f"{path}, line {reader.line_num}: {error}; {remedy}") from None
 
 
 def tsv_rows(path: Path, column: str) -> Rows:
-    """A spreadsheet quotes its cells. In most other such files a quote is just text."""
-    counts = {}
+    """Read a .tsv file. A spreadsheet quotes its cells, but elsewhere a quote is just text."""
+    counts: dict[Quoting, int] = {}
     for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_NONE:
-        with suppress(ValueError):
+        with suppress(UserError):
             counts[quoting] = sum(1 for _ in csv_rows(path, column, quoting))
     if len(set(counts.values())) > 1:
-        raise ValueError(f"{path}'s rows depend on whether its quotes are text: save it as .csv")
-    return csv_rows(path, column, next(iter(counts), csv.QUOTE_NONE))
+        raise UserError(f"{path}'s rows depend on whether its quotes are text: save it as .csv")
+    if csv.QUOTE_MINIMAL in counts:
+        return csv_rows(path, column, csv.QUOTE_MINIMAL)
+    return csv_rows(path, column, csv.QUOTE_NONE)
 
 
-def parquet_rows(path: Path, column: str) -> Rows:
+def parquet_rows(path: Path) -> Rows:
+    """Read a Parquet file, a few rows at a time."""
     import pyarrow.parquet
 
     try:
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-        yield from ((row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
+        number = 0
+        for batch in file.iter_batches(256):
+            for row in batch.to_pylist():
+                number += 1
+                yield row, f"{path}, row {number}"
     except pyarrow.ArrowException as error:
-        raise ValueError(f"{path} is not whole parquet ({error}): export it again") from None
+        raise UserError(f"{path} is not whole parquet ({error}): export it again") from None
 
 
 def fasta_rows(path: Path, column: str) -> Rows:
-    """A record's letters, without its header, its comments or its line breaks."""
-    text = (line for line in lines(path) if not line.startswith(";"))
-    for is_header, group in groupby(text, lambda line: line.startswith(">")):
+    """Read each record's letters, without its header, its comments or its line breaks."""
+    uncommented = (line for line in lines(path) if not line.startswith(";"))
+    for is_header, group in groupby(uncommented, lambda line: line.startswith(">")):
         if not is_header:
-            yield {column: "".join("".join(group).split())}, str(path)
-
-
-READERS: dict[str, Any] = {".json": json_rows, ".csv": csv_rows, ".tsv": tsv_rows}
-READERS |= {".parquet": parquet_rows} | dict.fromkeys(FASTA, fasta_rows)
+            letters = "".join("".join(group).split())
+            yield {column: letters}, str(path)

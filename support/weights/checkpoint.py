@@ -1,4 +1,4 @@
-"""Our files: written whole or not at all, read without running code, and brought up to date."""
+"""Our .pt files: what they hold, reading them without running code, and upgrading old formats."""
 
 import hashlib
 import os
@@ -6,104 +6,151 @@ import pickle
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
-from support import ASSETS
-from support.cli import RANK, say
+from support import UserError, files, hub
+from support.flags import Flags, names_of
+from support.text.overlap import History
+from support.text.tokenizer import Vocabulary
 
-FORMAT = 4
-DEMOS = sorted(path.stem for path in ASSETS.glob("demo-*.pt"))
+FORMAT = 5
+
+Weights = dict[str, Tensor]
+
 # What a file from before format 4 means by a setting that it lacks.
-OFF = """local_init open_init unigram_init table_init fit_vocab lines tensorboard flush_denormals
-    cpu_bf16 pack"""
-IMPLIED: dict[str, Any] = dict.fromkeys(OFF.split(), False) | {"val_data": "", "tokenizer": "gpt2"}
-IMPLIED |= {"source_column": "", "source_length": 0, "pool_padding": True, "ema_warmup": True}
-IMPLIED |= {"time_bell": 0.0, "lr_decay": 0.0, "weight_decay": 0.0, "beta2": 0.999}
-IMPLIED |= {"embedding_lr": 1.0, "clean_stride": 1}
+SETTINGS_BEFORE_FORMAT_4 = {
+    "val_data": "",
+    "source_column": "",
+    "source_length": 0,
+    "lines": False,
+    "pack": False,
+    "tokenizer": "gpt2",
+    "fit_vocab": False,
+    "local_init": False,
+    "open_init": False,
+    "unigram_init": False,
+    "table_init": False,
+    "lr_decay": 0.0,
+    "weight_decay": 0.0,
+    "beta2": 0.999,
+    "embedding_lr": 1.0,
+    "ema_warmup": True,
+    "time_bell": 0.0,
+    "clean_stride": 1,
+    "ctr_gate": False,
+    "pool_padding": True,
+    "tensorboard": False,
+    "flush_denormals": False,
+    "cpu_bf16": False,
+}
+
+
+class Backbone(TypedDict):
+    """A pretrained masked LM's description, from which its network is rebuilt offline."""
+
+    config: str  # the JSON of its transformers config
+    tokenizer: str  # its tokenizer.json
+    special: list[int]  # the ids of its mask, its first token and its last
+    respell_all: bool  # see tokenizer_json.Subset
+
+
+class Direction(TypedDict):
+    """ACE's direction, and how it was found."""
+
+    d: Tensor
+    samples: int
+    repeating: int  # how many of the samples repeated any 4-gram
+    fingerprint: dict[str, Tensor]  # see families/self_conditioned.py
 
 
 @dataclass
 class Checkpoint:
-    config: dict[str, Any]
-    defaults: dict[str, Any] = field(default_factory=dict)  # where `config` means no change
-    family: str = ""
+    config: Flags  # the run's settings
+    defaults: Flags = field(default_factory=dict)  # those of the code that trained it
+    family: str = ""  # that family's KIND
+    schedule: list[float] = field(default_factory=list)  # its noise schedule, at a few times
+    base_model: str = ""  # the hub id or absolute path of any pretrained model behind it
+
     step: int = 0
-    model: dict[str, Tensor] = field(default_factory=dict)  # the network's weights
-    ema: dict[str, Tensor] = field(default_factory=dict)  # their average, which is sampled
-    loss: dict[str, Tensor] = field(default_factory=dict)  # a family's, outside its network
+    model: Weights = field(default_factory=dict)  # the network's weights
+    ema: Weights = field(default_factory=dict)  # their moving average, which is sampled
+    loss: Weights = field(default_factory=dict)  # any parameters of a fork outside the network
     optimisers: list[dict] = field(default_factory=list)
+
     tokens: str = ""  # the digest of the run's data
     holds_out: bool = True  # whether the end of that data is left for validation
-    trained_on: list[dict | None] = field(default_factory=list)  # see rows.extent; None is unknown
-    vocabulary: Any = None  # see tokenizer.py
-    backbone: dict[str, Any] | None = None  # see masked_lm.py
-    table: Tensor | None = None  # a flow's: each token's latent
-    projection: dict[str, Tensor] | None = None  # from T5's latents to its own
-    direction: dict[str, Any] | None = None  # ACE's
-    attractor: Tensor | None = None  # the direction that its training penalises
+    trained_on: History = field(default_factory=list)
+    vocabulary: Vocabulary | str | None = None  # a str is the text of a tokenizer.json
+    answer_length: int = 0  # for pairs: the longest training answer, with its end
+
+    backbone: Backbone | None = None
+    table: Tensor | None = None  # for a flow: each token's latent
+    projection: Weights | None = None  # for a flow: from T5's latents to its own
+    direction: Direction | None = None
+    attractor: Tensor | None = None  # for a flow: the direction that its training penalises
 
 
 def upgrade(content: dict[str, Any]) -> Checkpoint:
-    """Any earlier format, as today's. Nothing else knows that there are earlier ones."""
+    """Read a checkpoint of any format as one of today's."""
     if content["format"] < 4:
-        config = content["config"] = IMPLIED | content["config"]
-        config["pack"] |= content["format"] < 3 and config["loss"] != "flow"
-        content["defaults"] = config  # it holds every family's settings, and so none is refused
+        config = SETTINGS_BEFORE_FORMAT_4 | content["config"]
+        if content["format"] < 3 and config["loss"] != "flow":
+            config["pack"] = True
+        content["config"] = config
+        content["defaults"] = config  # it holds every family's settings, so none may be refused
         content["holds_out"] = not config["val_data"]
-        content.setdefault("trained_on", [None] * (1 + bool(config["init_from"])))
+        content.setdefault("trained_on", [None, None] if config["init_from"] else [None])
         content.setdefault("vocabulary", content.get("tokenizer"))
-    return Checkpoint(**{key: content[key] for key in content.keys() & Checkpoint.__annotations__})
+
+    if content["format"] < 5:
+        config = content["config"]
+        if config["loss"] == "sedd" and content.get("family") == "uniform":
+            content["family"] = "sedd"
+        if config.get("curriculum_steps"):  # this alone turned the curriculum on
+            config["curriculum"] = True
+        if config.get("source_length") and not config.get("source_column"):
+            config["source_column"] = "source"
+        source = config["init_from"]
+        if content.get("backbone"):
+            source = content["backbone"].pop("name")
+            content["backbone"]["respell_all"] = True
+        if hub.was_downloaded(source):  # otherwise it may be a relative path
+            content["base_model"] = source
+        if content.get("direction"):
+            content["direction"] = upgrade_direction(content["direction"])
+
+    return Checkpoint(**{name: content[name] for name in names_of(Checkpoint) if name in content})
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Until the new file is whole and on disk, the old one stays."""
-    partial = path.with_name(f"{path.name}{RANK or ''}.partial")
-    try:
-        with writing(path):
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+def upgrade_direction(content: dict[str, Any]) -> Direction:
+    """Read a stored direction of any format. Before format 5, less was known of how it was made."""
+    fingerprint = content.get("fingerprint")
+    if fingerprint is None:
+        fingerprint = {"pool": torch.tensor([[2.25]])}  # what ace.pool gave in every such release
+        if "method" in content:
+            fingerprint["direction"] = content["method"]
+    return Direction(
+        d=content["d"],
+        samples=content["samples"],
+        repeating=content["repeating"],
+        fingerprint=fingerprint,
+    )
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Makes the file's folder, and names the file if the disk is full."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps it
-        if not isinstance(cause, OSError) or not cause.errno:  # not from writing
-            raise
-        remedy = "free space, or write somewhere else; what was there is intact"
-        raise OSError(f"could not write {path} ({cause.strerror}): {remedy}") from None
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())
-
-
-def save(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path) as file:
-        torch.save({"format": FORMAT} | {k: v for k, v in content.items() if v is not None}, file)
+def save(path: Path, content: Mapping[str, object]) -> None:
+    present = {name: value for name, value in content.items() if value is not None}
+    with files.replacing(path) as file:
+        torch.save({"format": FORMAT} | present, file)
 
 
 def read(path: Path, verify: bool = True) -> Any:
-    """Anything that torch.save wrote, if it holds only tensors and plain values."""
+    """Read anything that torch.save wrote, if it holds only tensors and plain values."""
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         try:
             if verify and zipfile.ZipFile(file).testzip():  # torch.load skips these checksums
@@ -111,62 +158,64 @@ def read(path: Path, verify: bool = True) -> Any:
             content = torch.load(path, "cpu", weights_only=True, mmap=os.name != "nt")
         except pickle.UnpicklingError:
             cause = "holds pickled objects, which could run code"
-            raise ValueError(f"{path} {cause}: save only its tensors") from None
+            raise UserError(f"{path} {cause}: save only its tensors") from None
         except (zipfile.BadZipFile, zlib.error, OSError, ValueError, RuntimeError, EOFError):
             cause = "is damaged, cut short or not a PyTorch file"
-            raise ValueError(f"{path} {cause}: copy or download it again") from None
-    if isinstance(content, dict) and content.get("format", 0) > FORMAT:
-        raise ValueError(f"{path} has format {content['format']}, from a newer nanoDLM: upgrade")
+            raise UserError(f"{path} {cause}: copy or download it again") from None
+    if isinstance(content, dict):
+        require_known_format(path, content.get("format", 0))
     return content
 
 
+def require_known_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}, from a newer nanoDLM: upgrade")
+
+
 def read_cache(path: Path) -> dict[str, Any]:
-    """Nothing, if the file is missing or damaged: it can be made again."""
-    with suppress(FileNotFoundError, ValueError):
+    """Read a cached file, or nothing if it is missing or damaged: it can be made again."""
+    try:
         return read(path)
-    return {}
+    except (FileNotFoundError, UserError):
+        return {}
 
 
-def load(name: str, verify: bool = True) -> Checkpoint:
-    """A demo, a run's folder, a file, or somebody's release."""
-    path = ASSETS / f"{name}.pt" if name in DEMOS else Path(name)
-    path = path / "ckpt.pt" if (path / "ckpt.pt").exists() else path
-    content = read(path, verify) if path.is_file() and path.suffix != ".safetensors" else None
-    if not isinstance(content, dict) or "format" not in content:
-        from support.weights import released
+def read_safetensors(path: Path) -> Weights:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
 
-        return released.load(name)
-    if missing := {"config", "step", "ema"} - content.keys():
-        raise ValueError(f"{path} has no {min(missing)!r}, so it is no checkpoint: give another")
-    return upgrade(content)
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}): download it again") from None
 
 
-def local_runs() -> Iterator[tuple[str, Checkpoint]]:
-    """Each run's folder directly under out/, newest first."""
-    for path in sorted(Path("out").glob("*/ckpt.pt"), key=lambda path: -path.stat().st_mtime_ns):
-        try:
-            yield str(path.parent), load(str(path), verify=False)
-        except (ValueError, OSError) as error:
-            say(f"skipping {path.parent}: {error}")
-
-
-def restore(net: torch.nn.Module, weights: dict[str, Tensor], name: str) -> None:
-    """A strict load that names the first thing wrong."""
+def restore(net: torch.nn.Module, weights: Weights, name: str) -> None:
+    """Load weights strictly, and name the first thing that is wrong with them."""
     wanted = net.state_dict()
-    ours, theirs = (each.get("embedding", torch.empty(0)) for each in (wanted, weights))
-    if abs(len(ours) - len(theirs)) == 1:  # from another family: a masked model has one more row
-        weights = weights | {"embedding": torch.cat([theirs, theirs.mean(0)[None]])[: len(ours)]}
-    for key in [*wanted, *weights]:
-        if key not in wanted or key not in weights:
-            problem = f"lacks the weight {key}" if key in wanted else f"has a stray weight {key}"
-            raise ValueError(f"{name} {problem}: use another copy, or the code that trained it")
-        if weights[key].shape != wanted[key].shape or not weights[key].isfinite().all():
-            raise ValueError(f"{name} has a {key} of the wrong shape or not finite: use another")
+
+    # A masked model has one more embedding than the other token models: that of its mask.
+    if "embedding" in wanted and "embedding" in weights:
+        stored = weights["embedding"]
+        if len(stored) == len(wanted["embedding"]) + 1:
+            weights = weights | {"embedding": stored[:-1]}
+        elif len(stored) == len(wanted["embedding"]) - 1:
+            weights = weights | {"embedding": torch.cat([stored, stored.mean(0, keepdim=True)])}
+
+    remedy = "use another copy, or the code that trained it"
+    for key in wanted:
+        if key not in weights:
+            raise UserError(f"{name} lacks the weight {key}: {remedy}")
+    for key, tensor in weights.items():
+        if key not in wanted:
+            raise UserError(f"{name} has a stray weight {key}: {remedy}")
+        if tensor.shape != wanted[key].shape or not tensor.isfinite().all():
+            raise UserError(f"{name} has a {key} of the wrong shape or not finite: use another")
     net.load_state_dict(weights)
 
 
 def digest(weights: Mapping[str, Tensor]) -> str:
-    """Names a set of weights, for caches that must not outlive them."""
+    """Name a set of weights, for caches that must not outlive them."""
     total = hashlib.sha256()
     for name in sorted(weights):
         total.update(weights[name].detach().float().cpu().contiguous().numpy().data)

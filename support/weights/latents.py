@@ -9,21 +9,26 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 IDENTITY = 0.1  # the random part of a token's vector
+CONTEXT = 0.6  # the weight of each neighbour in a latent
 
 
 def table(tokens: Tensor, K: int, channels: int, generator: Generator) -> Tensor:
-    """Unit-variance embeddings (K, channels) from a stream of tokens (N,)."""
+    """Make unit-variance embeddings (K, channels) from a stream of tokens (N,)."""
+    # Score each pair of neighbours by how much more often it occurs than by chance (its PMI).
     pairs, counts = (tokens[:-1] * K + tokens[1:]).unique(return_counts=True)
     left = pairs // K
     right = pairs % K
     frequency = tokens.bincount(minlength=K).double()
     affinity = (counts * len(tokens) / (frequency[left] * frequency[right])).log().relu().float()
+
+    # A token's row of this sparse matrix holds its left neighbours, and then its right ones.
     index = torch.stack([torch.cat([left, right]), torch.cat([right + K, left])])
     with torch.sparse.check_sparse_tensor_invariants():
         neighbours = torch.sparse_coo_tensor(index, affinity.repeat(2), (K, 2 * K))
 
+    # Find the matrix's leading left singular vectors, by subspace iteration.
     basis = torch.randn(K, channels, generator=generator)
-    for _ in range(20):  # subspace iteration towards the leading left singular vectors
+    for _ in range(20):
         basis = torch.linalg.qr(neighbours @ (neighbours.t() @ basis)).Q
     basis = F.pad(basis, (0, channels - basis.shape[1]))
 
@@ -37,3 +42,19 @@ def table(tokens: Tensor, K: int, channels: int, generator: Generator) -> Tensor
         variances, axes = torch.linalg.eigh(rows.T @ (rows * share[:, None]))
         rows = rows @ axes / variances.clamp(min=1e-6).sqrt()
     return F.normalize(rows, dim=-1) * channels**0.5
+
+
+def with_neighbours(table: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+    """Look up latents (B, L, C) for tokens (B, L). Like T5's, each holds some of its neighbours.
+
+    A small network learns to make neighbours agree long before it would learn grammar unaided.
+    If `visible` is (B, L, L), a position takes in only the neighbours that it may see.
+    """
+    own = table[tokens]
+    # Each neighbour comes in its own order of channels, so that the three can be told apart.
+    before = F.pad(own[:, :-1], (0, 0, 1, 0)).roll(table.shape[1] // 3, -1)
+    after = F.pad(own[:, 1:], (0, 0, 0, 1)).flip(-1)
+    if visible.ndim == 3:
+        before = before * F.pad(visible.diagonal(-1, 1, 2), (1, 0))[..., None]
+        after = after * F.pad(visible.diagonal(1, 1, 2), (0, 1))[..., None]
+    return (own + CONTEXT * (before + after)) / (1 + 2 * CONTEXT**2) ** 0.5

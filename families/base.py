@@ -1,0 +1,357 @@
+"""What every kind of model has. train.py and sample.py know a model only by these methods.
+
+To write a new model over tokens, subclass `Family` in tokens.py, which fills in most of them.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+
+import flow_sc
+import usdm
+from config import Config, OutputConfig, PromptSamplerConfig, SamplerConfig
+from families import output, sampling
+from families.sampling import Sample
+from model import Network
+from support import UserError, head, runtime
+from support.files import Row
+from support.flags import Flags, names_of, split, typed
+from support.head import Loss
+from support.text import pairs, prompts, tokenizer_json
+from support.text.corpus import Corpus
+from support.text.rows import Batch, HeldOut, Layout, Rows
+from support.text.tokenizer import BPE, END, GPT2_VOCAB, Characters, Fitted, Tokenizer
+from support.weights.checkpoint import Checkpoint
+
+FAMILIES: dict[str, type["Model"]] = {}  # --loss -> its family
+
+Noisy = tuple  # a family's own named tuple of a batch's tensors, each with a row first
+State = Tensor | tuple  # what a family's sampler yields after each step
+
+
+class MicroBatch(NamedTuple):
+    """The rows of a batch that go through the network together."""
+
+    share: float  # of the batch's rows
+    noisy: Noisy
+    given: Tensor | None  # for pairs: the positions that the loss leaves out
+
+
+class Model(nn.Module):
+    KIND = ""  # a checkpoint opens only as the kind that wrote it
+    TRAINABLE = True
+    TAKES_MASKED_LM = False  # whether a pretrained masked LM can be its network
+    SCORES = False  # whether the head gives SEDD's log-scores, and not logits
+    FRAMED = True  # whether a row has the end of text at both ends
+    Settings: type[Config] = Config  # the flags that train it
+    Sampler: type[SamplerConfig] = SamplerConfig  # the flags that sample it
+
+    def __init__(self, config: Config, stored: Checkpoint) -> None:
+        super().__init__()
+        self.config = config
+        self.stored = stored  # all else that the weights rely on, such as the vocabulary
+        self.name = config.out_dir
+        self.precision = "float32"  # of `infer`
+        self.compiled = False
+        self.given: Tensor | None = None  # see `leaving_out`
+        self.net = self.network()
+
+    def __repr__(self) -> str:
+        size = sum(parameter.numel() for parameter in self.parameters())
+        return f"{self.name or self.KIND}: {self.config.loss}, {size:,} parameters on {self.device}"
+
+    # Its settings.
+
+    @classmethod
+    def preset(cls, chosen: Flags, pretrained: bool) -> Flags:
+        """Pick one of config.py's presets, for the settings that were chosen."""
+        raise NotImplementedError
+
+    @classmethod
+    def derived(cls, config: Config) -> Flags:
+        """Return the defaults that follow from the other settings."""
+        values: Flags = {}
+        if config.preset == "paper":
+            values["eval_size"] = config.batch_size
+        if config.source_column:
+            values["pack"] = False
+        return values
+
+    @classmethod
+    def settings(cls, chosen: Flags, pretrained: bool = False) -> Config:
+        """Complete the chosen settings, from the preset and then with the derived values."""
+        names = names_of(cls.Settings)
+        preset = cls.preset(chosen, pretrained)
+        preset = {name: value for name, value in preset.items() if name in names}
+        config = cls.Settings(**preset | chosen)
+        return replace(config, **cls.derived(config) | chosen)
+
+    def notes(self) -> list[str]:
+        """Return what a run should tell the user as it starts."""
+        return []
+
+    def schedule_values(self) -> list[float]:
+        """Evaluate the noise schedule at a few times, so that a checkpoint can record it."""
+        return []
+
+    # Its network.
+
+    def network(self) -> Network:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return self.net.head.weight.device
+
+    def set_precision(self, name: str) -> None:
+        """Choose the precision for sampling and scoring. On a CPU, only wide networks gain."""
+        config = self.config
+        cpu_bf16 = config.cpu_bf16 and config.precision != "float32" and config.width >= 256
+        self.precision = runtime.pick_precision(name, self.device, cpu_bf16)
+
+    def speed_up(self) -> None:
+        self.compiled = True
+        self.net.forward = runtime.compiled(self.net.forward)
+
+    def own_parameters(self) -> dict[str, Tensor]:
+        """Return any parameters outside the network. They are trained and saved, with no EMA."""
+        named = self.named_parameters()
+        return {name: parameter for name, parameter in named if not name.startswith("net.")}
+
+    @torch.no_grad()
+    def infer(self, *inputs: Tensor | None) -> Any:
+        """Run the network without gradients. What it returns depends on the network."""
+        with runtime.autocast(self.device, self.precision):
+            return self.net(*inputs)
+
+    @torch.no_grad()
+    def head(self, features: Tensor) -> Tensor:
+        """Turn features into logits, in float32: bf16 would round them to steps of 0.06."""
+        return self.net.head(features.float())
+
+    # Its text.
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Rebuild the run's tokenizer from its checkpoint."""
+        vocabulary = self.stored.vocabulary
+        if isinstance(vocabulary, str):
+            return tokenizer_json.JsonTokenizer(vocabulary)
+        if vocabulary and self.config.tokenizer == "chars":
+            return Characters(vocabulary)
+        if vocabulary:
+            return Fitted(vocabulary)
+        return BPE(min(self.config.vocab_size, GPT2_VOCAB))
+
+    def full_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer from which --fit_vocab chooses."""
+        return BPE()
+
+    @property
+    def layout(self) -> Layout:
+        config = self.config
+        return Layout(
+            length=config.length,
+            eos=self.tokenizer.eos,
+            framed=self.FRAMED,
+            pack=config.pack,
+            separator="\n" if config.lines or not self.FRAMED else END,
+            paired=bool(config.source_column),
+            answer_length=self.stored.answer_length,
+        )
+
+    def rows(self, stream: np.ndarray) -> Rows:
+        return pairs.rows_of(stream, self.layout)
+
+    # Training.
+
+    def start_from(self, text: Tensor) -> None:
+        """Initialise a new network, with the training tokens (N,) to go by."""
+
+    def prepare(self, text: Tensor, rows: Rows, held_out: HeldOut | None) -> None:
+        """Make whatever else training needs from the data, before the first step."""
+
+    def generator(self, step: int, *key: object, device: torch.device | str = "cpu") -> Generator:
+        """Make the source of a step's noise. Validation has the same noise in every run."""
+        seed = self.config.seed if self.training else "validation"
+        return runtime.seeded(seed, step, *key, device=device)
+
+    def corrupt(self, x: Tensor, mask: Tensor, step: int) -> Noisy:
+        """Add noise to clean tokens x (B, L), whose `mask` is false at padding.
+
+        All of a step's noise is drawn here, so that the gradient does not depend on --micro_batch.
+        """
+        raise NotImplementedError
+
+    def forward(self, batch: Noisy) -> dict[str, Tensor]:
+        """Return the mean "loss" of some noisy rows, and any other figures for the log."""
+        raise NotImplementedError
+
+    def keep_clean(self, noisy: Noisy, batch: Batch) -> Noisy:
+        """Undo the noise at the positions that a batch of pairs gives."""
+        raise NotImplementedError
+
+    def micro_batches(self, noisy: Noisy, batch: Batch, count: int) -> list[MicroBatch]:
+        """Deal the noisy rows out into `count` parts, on the device. Questions are made clean."""
+        if batch.given is not None:
+            noisy = self.keep_clean(noisy, batch)
+
+        def rows_of(field: Any, part: int) -> Any:
+            if isinstance(field, Tensor):
+                return usdm.to_device(field[part::count].contiguous(), self.device)
+            if isinstance(field, list):
+                return field[part::count]
+            return field  # a figure for the whole batch
+
+        parts = []
+        for part in range(count):
+            share = len(batch.x[part::count]) / len(batch.x)
+            fields = [rows_of(field, part) for field in noisy]
+            parts.append(MicroBatch(share, type(noisy)(*fields), rows_of(batch.given, part)))
+        return parts
+
+    @contextmanager
+    def leaving_out(self, given: Tensor | None) -> Iterator[None]:
+        """Within this block, a token model's `head_loss` and `each_token` skip these positions."""
+        self.given = given
+        try:
+            yield
+        finally:
+            self.given = None
+
+    def head_loss(self, loss: Loss, features: Tensor, *args: Tensor, weight: Tensor) -> Tensor:
+        """Compute `(weight * loss(logits, *args)).sum()`, holding only a few logits at a time."""
+        return head.summed(
+            self.net.head,
+            loss,
+            features,
+            *args,
+            weight=weight,
+            parameters=self.own_parameters().values(),
+            compiled=self.compiled,
+        )
+
+    @torch.no_grad()
+    def val_loss(self, batch: Batch, step: int) -> float:
+        """Return the mean of the training loss over held-out rows."""
+        count = len(batch.x.split(self.config.micro_batch))
+        total = 0.0
+        for part in self.micro_batches(self.corrupt(batch.x, batch.mask, 0), batch, count):
+            with self.leaving_out(part.given), runtime.autocast(self.device, self.precision):
+                total += part.share * float(self(part.noisy)["loss"])
+        return total
+
+    def evaluate(self, held_out: HeldOut, step: int, draws: int) -> Row:
+        """Return a validation's figures for the log."""
+        return {"val_loss": self.val_loss(held_out.batch, step)}
+
+    # Sampling.
+
+    def sampler_defaults(self, flags: Flags) -> Flags:
+        """Return the defaults that suit this model better than those in config.py."""
+        return {}
+
+    def sampler(self, **flags: Any) -> SamplerConfig:
+        """Complete and check a sampler's flags. --sources becomes a list of prompts."""
+        column = self.config.source_column
+        if flags.get("sources"):
+            if flags.get("prompt"):
+                raise UserError("--prompt and --sources both give the questions: drop one")
+            if not column:
+                raise UserError(f"{self.name} was not trained on pairs: use --prompt")
+            questions = list(Corpus(flags["sources"], flags.get("source_column") or column).texts())
+            while questions and not questions[-1]:
+                questions.pop()
+            flags["prompt"] = questions
+        if column and not flags.get("prompt"):
+            raise UserError(f"{self.name} answers questions: give --prompt, or a file of --sources")
+        return self.Sampler(**self.sampler_defaults(flags) | flags)
+
+    def total_steps(self, s: SamplerConfig) -> int:
+        """Return how many states `generate` yields."""
+        raise NotImplementedError
+
+    def generate(
+        self, s: SamplerConfig, indices: range, feedback: flow_sc.Feedback | None = None
+    ) -> Iterator[State]:
+        """Draw the samples with these numbers, and yield their state after each step."""
+        raise NotImplementedError
+
+    def steering(self, s: SamplerConfig) -> flow_sc.Feedback | None:
+        """Return the feedback hook that the flags ask for. Only ACE has one."""
+        return None
+
+    def finish(self, s: SamplerConfig, states: Iterator[State]) -> tuple[State, Tensor | None]:
+        """Run a sampler to its end. Return its last state, and its mean feedback if it has any."""
+        return deque(states, maxlen=1)[0], None
+
+    def tokens(self, s: SamplerConfig, state: State, indices: range) -> Tensor:
+        """Return a state's tokens (B, L), with -1 where none is written yet."""
+        assert isinstance(state, Tensor)
+        return state
+
+    def template(self, s: SamplerConfig, index: int) -> prompts.Template:
+        """Return what sample number `index` is given."""
+        prompt: prompts.Text = ""
+        if isinstance(s, PromptSamplerConfig):
+            prompt = s.prompts[index % len(s.prompts)]
+        if self.config.source_column:
+            return prompts.Question(prompt, self.tokenizer, self.layout)
+        if prompt:
+            return prompts.Prompt(prompt, self.tokenizer, self.layout)
+        return prompts.Template(self.tokenizer, self.layout)
+
+    def templates(self, s: SamplerConfig, indices: range) -> Tensor:
+        """Return the given tokens (B, L), with -1 wherever the model is to write."""
+        return torch.tensor([self.template(s, index).row() for index in indices])
+
+    def sample_of(self, row: list[int]) -> Sample:
+        """Read a row of tokens that had no prompt."""
+        return Sample(*prompts.Template(self.tokenizer, self.layout).read(row))
+
+    def entropy_tokens(self, sample: Sample) -> list[int]:
+        """Return the tokens over which a sample's entropy is counted."""
+        return sample.tokens
+
+    # The library. docs/forking.md has examples.
+
+    def from_keywords(self, keywords: Flags) -> tuple[SamplerConfig, OutputConfig]:
+        """Read keywords as sample.py reads its flags, and move the model to where they say."""
+        options, flags = split({"compare": False} | keywords, OutputConfig)
+        if options.ckpt or options.fork:
+            raise UserError("this model is already loaded: give the checkpoint to nanodlm.load")
+        if "device" in keywords:
+            self.to(runtime.pick_device(options.device))
+        if "device" in keywords or "precision" in keywords:
+            self.set_precision(options.precision)
+        return self.sampler(**typed(flags, self.Sampler, owner=self.name)), options
+
+    def sample(self, **keywords: object) -> list[Sample]:
+        """Draw samples, each with `text` and `tokens`. The keywords are sample.py's flags."""
+        s, options = self.from_keywords(keywords)
+        recorder = output.Recorder(self, s, options)
+        for sample in sampling.samples(self, s, watch=recorder.watch):
+            recorder.add(sample)
+        recorder.finish()
+        return recorder.samples
+
+    def states(self, **keywords: object) -> Iterator[Tensor]:
+        """Yield all the samples' tokens (B, L) after each step, with -1 where none is written."""
+        s, options = self.from_keywords(keywords)
+        if options.out or options.gif or options.show or options.scorer != "none":
+            raise UserError(
+                "`states` only yields tokens: give out, gif, show or scorer to `sample`"
+            )
+        indices = range(s.num_samples)
+        states = self.generate(s, indices, self.steering(s))
+        return (self.tokens(s, state, indices) for state in states)
+
+    def nll(self, *texts: object, **options: object) -> list:
+        raise UserError("a flow has no likelihood: nll takes a model over tokens")

@@ -1,0 +1,140 @@
+"""What happens to samples besides being printed: files, an animation, and figures at the end."""
+
+import importlib
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import metrics
+from config import AceSamplerConfig, Config, OutputConfig, PromptSamplerConfig, SamplerConfig
+from families.sampling import Sample, samples
+from support import UserError, files, show
+from support.cli import say
+from support.weights.scorer import Scorer
+
+if TYPE_CHECKING:
+    from families.base import Model
+
+
+def require_new_files(options: OutputConfig) -> None:
+    """Refuse to replace a file. Also fail now, and not after sampling, if a GIF cannot be drawn."""
+    for flag, name in ("out", options.out), ("gif", options.gif):
+        if name and Path(name).exists() and Path(name).stat().st_size:
+            raise UserError(f"{name} exists: delete it, or choose another --{flag}")
+    if options.gif:
+        if options.gif == options.out:
+            raise UserError("--out and --gif name the same file: choose another for one")
+        importlib.import_module("matplotlib")
+
+
+def warn_if_undertrained(model: "Model", step: int) -> None:
+    """Say so if a run from scratch has taken only a small part of its preset's steps."""
+    config = model.config
+    if config.init_from or config.source_column or step == 0:
+        return
+    expected = model.preset(vars(config), pretrained=False).get("max_steps", Config.max_steps)
+    if step < expected / 4:
+        steps = f"it has taken {step:,} steps, and the {config.preset} preset expects {expected:,}"
+        say(f"note: this model is undertrained, so its samples may still be noise: {steps}")
+
+
+class Recorder:
+    """Is handed each sample as it finishes, and does with it what the output flags ask."""
+
+    def __init__(self, model: "Model", s: SamplerConfig, options: OutputConfig) -> None:
+        require_new_files(options)
+        if options.compile and not model.compiled:
+            model.speed_up()
+        self.model = model
+        self.s = s
+        self.options = options
+        self.samples: list[Sample] = []
+        self.scorer = None if options.scorer == "none" else Scorer(options.scorer, model.device)
+
+        self.is_live = options.show and sys.stdout.isatty()
+        self.film = show.Film(
+            model.name, model.tokenizer.pieces, model.total_steps(s), self.is_live
+        )
+        self.watch = self.film if self.is_live or options.gif else None
+
+    def add(self, sample: Sample) -> None:
+        """Keep a sample, and append it to --out."""
+        row: files.Row = {"text": sample.text, "tokens": sample.tokens}
+        if isinstance(self.s, PromptSamplerConfig) and self.s.sources:
+            row["source"] = self.s.prompts[len(self.samples) % len(self.s.prompts)]
+        if self.options.out:
+            files.append_row(Path(self.options.out), row)
+        self.samples.append(sample)
+
+    def finish(self) -> None:
+        """Write the GIF, and print the figures."""
+        options = self.options
+        if options.gif:
+            show.save_gif(Path(options.gif), self.film.frames)
+        is_prose = not self.model.config.source_column
+        if self.scorer or (options.compare and is_prose):
+            say(self.summary())
+        if options.compare and isinstance(self.s, AceSamplerConfig) and self.s.ace_lambda:
+            print(comparison(self.model, self.s, self.samples), file=sys.stderr)
+
+    def summary(self) -> str:
+        """Describe the samples in one line. Gen-PPL never comes without entropy and repetition."""
+        texts = [sample.text for sample in self.samples]
+        tokens = [self.model.entropy_tokens(sample) for sample in self.samples]
+        totals = self.scorer.text_nll(texts) if self.scorer else None
+        row = metrics.summary(texts, tokens, totals=totals)
+        if row["skipped"] == row["n"]:
+            return "the samples are too short to score: each has under four words"
+
+        parts = [f"repeated 4-grams {row['rep_mean']:.2%}", f"entropy {row['entropy']:.2f}"]
+        if self.scorer:
+            parts.append(f"gen_ppl {row['gen_ppl']:.1f} under {self.scorer.name}")
+        if row["skipped"]:
+            parts.append(f"{row['skipped']} of {row['n']} samples are too short to count")
+        return f"on average: {'; '.join(parts)}"
+
+
+def training_passages(config: Config, words: int) -> list[str]:
+    """Cut the start of a run's text into passages of this many words, if it is at hand."""
+    passages = []
+    with suppress(UserError, OSError):
+        corpus = config.corpus(config.data)
+        if corpus.hubs:
+            return []
+        for document in islice(corpus.documents(), 4000):
+            text = "".join(islice(document, 4000)).split()
+            for start in range(0, len(text) - int(0.8 * words), words):
+                passages.append(" ".join(text[start : start + words]))
+    return passages
+
+
+def comparison(model: "Model", s: AceSamplerConfig, steered_samples: list[Sample]) -> str:
+    """Compare steered samples with the same seeds unsteered, and with the training text."""
+    label = "the same seeds without ACE (--compare=False skips this)"
+    plain = [sample.text for sample in samples(model, replace(s, ace_lambda=0), label=label)]
+    steered = [sample.text for sample in steered_samples]
+    worst = int(np.argmax([metrics.seq_rep(text) for text in plain]))
+    lines = [
+        f"\nWithout ACE, sample {worst + 1} repeats itself most. Its repeats are marked:",
+        show.marked(show.repeats(plain[worst]), sys.stderr),
+        "\nThe same seed with ACE:",
+        show.marked(show.repeats(steered[worst]), sys.stderr),
+        "\nThe share of 4-grams that repeat an earlier one (seq-rep-4):",
+    ]
+
+    words = max(4, int(np.median([len(text.split()) for text in plain])))
+    real = training_passages(model.config, words)
+    for name, texts in ("without ACE", plain), ("with ACE", steered), ("training text", real):
+        if texts:
+            shares = [metrics.seq_rep(text) for text in texts]
+            entropy = np.mean([metrics.entropy(text.split()) for text in texts])
+            repetition = f"seq-rep-4 mean {np.mean(shares):6.2%}, median {np.median(shares):6.2%}"
+            lines.append(
+                f"{name:14} {repetition}; word entropy {entropy:.2f}; {len(texts):,} texts"
+            )
+    return "\n".join(lines)

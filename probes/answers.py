@@ -1,0 +1,130 @@
+"""How well does a model that was trained on pairs answer questions that it has not seen?"""
+
+import re
+from itertools import islice
+from statistics import fmean
+from types import SimpleNamespace
+
+import metrics
+from families import Model, Sample
+from families.paired import Paired, PairsSamplerConfig
+from harness import prepare
+from probes import FLOW, TOKENS, Panel, Row, Rows, probe
+from probes.lab import Lab
+from support import UserError, cli
+from support.text import overlap, prompts
+from support.text.corpus import Corpus
+
+Pair = tuple[str, str]  # a question, and its reference answer
+
+
+def test_pairs(lab: Lab, model: Model) -> list[Pair]:
+    """Read the pairs in --sources, from the columns that the model was trained on unless told."""
+    if "sources" not in lab.flags:
+        raise UserError("this probe needs a table of questions and answers in --sources")
+    source_column = lab.flags.get("source_column") or model.config.source_column
+    text_column = lab.options.text_column or model.config.text_column
+    table = Corpus(lab.flags["sources"], text_column, source_column=source_column)
+    rows = list(islice(table.pairs(), lab.options.num_samples or None))
+
+    pairs = [(question, answer) for question, answer in rows if question and answer]
+    if not pairs:
+        raise UserError(f"{table.name} has no row with both a question and an answer: give another")
+    if len(pairs) < len(rows):
+        cli.say_once(f"note: {len(rows) - len(pairs)} rows have an empty side, and are left out")
+    return pairs
+
+
+def answered(lab: Lab, model: Model, pairs: list[Pair], **changes: object) -> list[Sample]:
+    questions = [question for question, _ in pairs]
+    return lab.samples(model, None, **changes, sources="", prompt=questions, num_samples=len(pairs))
+
+
+def exact_match(model: Model, pairs: list[Pair], samples: list[Sample]) -> Row:
+    """Count the answers that equal their reference, or the reference as the tokenizer spells it."""
+    right = 0
+    for (_, reference), sample in zip(pairs, samples):
+        accepted = {reference}
+        if not model.tokenizer.lossless:  # an uncased model, for one, cannot write a capital
+            (ids,) = model.tokenizer.encode([reference])
+            if model.tokenizer.unknown not in ids:
+                accepted.add(model.tokenizer.decode(ids).strip())
+        right += sample.text.strip() in accepted
+    return metrics.proportion("exact", right, len(pairs))
+
+
+def count_trained_on(model: Model, pairs: list[Pair]) -> int | None:
+    """Count the questions that the model was trained on, if its checkpoint can tell."""
+    eos = model.tokenizer.eos
+    history = prepare.history(model)
+    if not history or not history[-1]:
+        return None
+    memory = overlap.Memory(history, eos)
+    sources = [prompts.source_ids(question, model.tokenizer, model.layout) for question, _ in pairs]
+    return sum(memory.has_record([*source, eos]) for source in sources)
+
+
+def overlap_scores(texts: list[str], references: list[str]) -> Row:
+    """Measure ROUGE and BLEU out of 100, with ELF's settings. They need the `metrics` extra."""
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+    from sacrebleu import corpus_bleu
+
+    english = DefaultTokenizer(use_stemmer=True)
+
+    def tokenize(text: str) -> list[str]:
+        """ELF's tokenizer would drop every letter outside a to z, so it gets only English words."""
+        tokens: list[str] = []
+        for word in re.findall(r"\w+", text.lower()):
+            tokens += english.tokenize(word) if word.isascii() else [word]
+        return tokens
+
+    texts = [" ".join(metrics.words(text)) for text in texts]
+    references = [" ".join(metrics.words(text)) for text in references]
+    kinds = ["rouge1", "rouge2", "rougeL"]
+    rouge = RougeScorer(kinds, tokenizer=SimpleNamespace(tokenize=tokenize))
+    scores = [rouge.score(reference, text) for reference, text in zip(references, texts)]
+
+    row: Row = {}
+    for kind in kinds:
+        row |= metrics.estimate(kind, [100 * score[kind].fmeasure for score in scores])
+    row["bleu"] = corpus_bleu(texts, [references], lowercase=True, use_effective_order=True).score
+    return row
+
+
+SAMPLER_FLAGS = {"greedy_steps", "keep_bonus", "polish", "order", "entropy_bound", "cfg"}
+ACE_FLAGS = {"ace_lambda", "ace_scale", "direction"}
+
+
+@probe(
+    "pairs",
+    "ACE Table 13, lower block",
+    Panel("run", "exact"),
+    Panel("run", "rouge1"),
+    flags=FLOW | TOKENS | SAMPLER_FLAGS | ACE_FLAGS | {"sources", "source_column", "text_column"},
+    shown=["n"],
+)
+def task(lab: Lab, model: Model) -> Rows:
+    """How many of the questions in --sources does a model answer exactly, in how many passes?
+
+    A flow gets a second row, a control in which it ignores the question.
+    """
+    pairs = test_pairs(lab, model)
+    runs: dict[str, Row] = {"answers": {}}
+    if isinstance(model, Paired):
+        cfg = lab.flags.get("cfg", PairsSamplerConfig.cfg)
+        runs = {f"cfg {cfg:g}": {}, "source ignored": {"cfg": 0.0}}
+
+    for name, changes in runs.items():
+        samples = answered(lab, model, pairs, **changes)
+        row = {"run": name, "n": len(pairs), "trained_on": count_trained_on(model, pairs)}
+        row |= exact_match(model, pairs, samples)
+        row["passes"] = fmean(sample.passes for sample in samples)
+        texts = [sample.text for sample in samples]
+        try:
+            row |= overlap_scores(texts, [reference for _, reference in pairs])
+            if isinstance(model, Paired):  # a flow's decoder can spell words that do not exist
+                row |= lab.judge.quality(texts, {"nonwords"})
+        except ModuleNotFoundError as error:
+            cli.say_once(f"no ROUGE or BLEU: {cli.explanation(error)}")
+        yield row

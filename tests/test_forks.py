@@ -1,0 +1,203 @@
+"""A user's own code: it trains as written, and its checkpoints open as what it trained."""
+
+import pickle
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import PAIRS, command, fit, probed, rows_of, saved, small, write_sums
+from torch.testing import assert_close
+
+import ace
+import export
+import families
+import flow_sc
+import nanodlm
+import sample
+import train
+import usdm
+from families import self_conditioned, uniform
+from support import UserError, provenance
+
+SQUARED = """
+import train
+import usdm
+from families import uniform
+
+train.LOSSES["squared"] = lambda logits, x, *_: -usdm.pick(logits.float().log_softmax(-1), x)
+uniform.SCHEDULES["squared"] = lambda t: (1 - 0.999 * t**2, -1.998 * t)
+"""
+CONSTANT = """
+import families
+from families import uniform
+
+
+class Constant(uniform.Uniform):
+    def generate(self, s, indices, feedback=None):
+        for z in super().generate(s, indices):
+            yield {returned}
+
+
+families.FAMILIES["constant"] = Constant
+"""
+FROM_SCRATCH = """
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import families
+
+
+class Noisy(NamedTuple):
+    x: torch.Tensor
+    z: torch.Tensor
+
+
+def cross_entropy(logits, x):
+    return F.cross_entropy(logits, x, reduction="none")
+
+
+class OneShot(families.Family):
+    KIND = "one shot"
+
+    def corrupt(self, x, mask, step):
+        return Noisy(x, torch.zeros_like(x))
+
+    def forward(self, batch):
+        features = self.net(batch.z, torch.zeros(len(batch.z)))
+        weight = torch.ones(()) / batch.x.numel()
+        return {"loss": self.head_loss(cross_entropy, features, batch.x, weight=weight)}
+
+    def token_nll(self, x, z, t):
+        return self.each_token(cross_entropy, self.infer(z, t), x)
+
+    def generate(self, s, indices, feedback=None):
+        template = self.templates(s, indices)
+        features = self.infer(template.clamp(min=0), torch.zeros(len(template)))
+        yield torch.where(template < 0, self.head(features).argmax(-1), template)
+
+
+families.FAMILIES["one_shot"] = OneShot
+"""
+
+
+@pytest.fixture(autouse=True)
+def tables_as_they_were():
+    tables = families.FAMILIES, uniform.LOSSES, uniform.SCHEDULES
+    before = [dict(table) for table in tables]
+    yield
+    for table, entries in zip(tables, before):
+        table.clear()
+        table.update(entries)
+
+
+def test_a_missing_loss_is_named_and_every_script_takes_the_fork(capsys):
+    Path("my fork.py").write_text(SQUARED)
+    train.main([*small("--loss=squared --max_steps=2 --out_dir=run"), "--fork=my fork.py"])
+    printed = shlex.split(capsys.readouterr().err.partition("to sample: ")[2])
+    assert command(*printed[1:], "--steps=2").stdout.strip()
+
+    for table in uniform.LOSSES, uniform.SCHEDULES:
+        del table["squared"]
+    with pytest.raises(UserError, match="--loss=squared, which is missing: .*--fork"):
+        sample.main(["--ckpt=run"])
+    export.main(["--ckpt=run", "--out=hf", "--fork=my fork.py"])
+    del uniform.LOSSES["squared"]
+    Path("fork.py").write_text(SQUARED)
+    assert probed("corruption --ckpt=run --fork=fork.py --eval_size=4")
+
+
+def test_a_run_is_refused_under_another_schedule_than_it_was_trained_with():
+    uniform.SCHEDULES["duo"] = lambda t: (1 - 0.999 * t**2, -1.998 * t)
+    fit("--max_steps=1 --out_dir=run")
+    uniform.SCHEDULES["duo"] = usdm.log_linear
+    for use in lambda: nanodlm.load("run"), lambda: fit("--resume --out_dir=run --max_steps=2"):
+        with pytest.raises(UserError, match="another noise schedule"):
+            use()
+
+
+@pytest.mark.parametrize("preset", ["tiny", "paper"])
+@pytest.mark.parametrize("parent", ["duo", "nelbo", "sedd"])
+def test_an_empty_subclass_trains_exactly_as_its_parent_does(parent, preset):
+    families.FAMILIES["mine"] = type("Mine", (families.FAMILIES[parent],), {})
+    for loss in parent, "mine":
+        fit(f"--loss={loss} --preset={preset} --ctr_lambda=0.02 --max_steps=4 --out_dir={loss}")
+    assert_close(saved("mine")["model"], saved(parent)["model"], rtol=0, atol=0)
+    mine, theirs = (rows_of(f"{loss}/log.jsonl")[-1] | {"seconds": 0} for loss in ("mine", parent))
+    assert mine == theirs
+
+    families.FAMILIES["mine"] = uniform.Uniform if parent == "sedd" else uniform.SEDD
+    with pytest.raises(UserError, match="is of the family"):
+        nanodlm.load("mine")
+
+
+def test_a_family_that_knows_nothing_of_pairs_learns_answers_and_never_the_questions():
+    Path("fork.py").write_text(FROM_SCRATCH)
+    write_sums("sums.jsonl")
+    fit(f"{PAIRS} --fork=fork.py --loss=one_shot --max_steps=60 --out_dir=run", data="sums.jsonl")
+    model = nanodlm.load("run")
+    assert model.sample(prompt="17+4")[0].text.isdigit()
+    plus = model.tokenizer.ids[b"+"]  # it occurs only in questions, so it was never a target
+    features = model.infer(torch.zeros(1, 16).long(), torch.zeros(1))
+    assert model.head(features).softmax(-1)[..., plus].max() < 0.05
+
+
+def test_a_probe_serves_no_sample_from_before_an_edit_to_a_fork():
+    def entropy_under(returned):
+        Path("fork.py").write_text(CONSTANT.format(returned=returned))
+        line = "frontier --ckpt=run --fork=fork.py --sweep=0 --num_samples=4 --scorer=none"
+        return probed(line)[0]["entropy"]
+
+    Path("fork.py").write_text(CONSTANT.format(returned="z"))
+    fit("--fork=fork.py --loss=constant --max_steps=2 --out_dir=run")
+    assert entropy_under("z * 0 + 257 + z % 2") != entropy_under("z * 0 + 257")
+
+
+def test_the_digest_of_the_code_covers_the_plumbing():
+    names = {path.name for path in provenance.source_files()}
+    assert {"ace.py", "uniform.py", "prompts.py", "sources.py", "lab.py"} <= names
+    assert "functional.py" not in names  # which is torch's
+
+
+EDITS = {
+    "pool": (ace, "pool", lambda estimates: torch.stack([x.amax(1) for x in estimates]).mean(0)),
+    "thirds": (ace, "thirds", lambda repetition, share=0: repetition.argsort().chunk(2)[::-1]),
+    "sampler": (flow_sc, "TIME_STD", 1.5),
+}
+
+
+@pytest.mark.parametrize("edit", [None, *EDITS])
+def test_a_shipped_direction_is_used_until_any_stage_behind_it_is_edited(edit, monkeypatch):
+    def estimate(*_):
+        raise UserError("it is estimated again")
+
+    monkeypatch.setattr(self_conditioned, "estimate", estimate)
+    model = nanodlm.load("demo-fables", "cpu")
+    if edit is None:
+        assert torch.equal(sample.direction(model, model.Sampler()), model.stored.direction["d"])
+    else:
+        monkeypatch.setattr(*EDITS[edit])
+        with pytest.raises(UserError, match="estimated again"):
+            sample.direction(model, model.Sampler())
+
+
+def test_an_edit_to_the_posterior_is_an_edit_to_the_sampler(runs, monkeypatch):
+    """This is what the docstring of `usdm.ancestral_step` tells a reader to do."""
+
+    def always_token_7(logits, z, alpha_s, alpha_t):
+        return usdm.one_hot(torch.full_like(z, 7), logits.shape[-1]).double()
+
+    monkeypatch.setattr(usdm, "posterior", always_token_7)
+    monkeypatch.setattr(usdm, "LAZY", False)
+    first_state = next(nanodlm.load(runs["duo"]).states(steps=50))
+    assert (first_state == 7).all()
+
+
+@pytest.mark.parametrize("name", ["demo-tales-ctr", "demo-fables"])
+def test_a_loaded_model_can_be_saved_whole(name):
+    model = nanodlm.load(name)
+    before = model.sample(steps=4, num_samples=1)
+    torch.save(model, "model.pt")
+    assert pickle.loads(pickle.dumps(model)).sample(steps=4, num_samples=1)[0][:2] == before[0][:2]

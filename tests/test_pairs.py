@@ -1,0 +1,193 @@
+"""Questions and answers, for every kind of token model."""
+
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import (
+    PAIRS,
+    fit,
+    masked_lm_folder,
+    probed,
+    randomised,
+    rows_of,
+    saved,
+    small,
+    tiny,
+    write,
+    write_sums,
+)
+from test_train import assert_same_run, run_of
+from torch.testing import assert_close
+
+import export
+import metrics
+import nanodlm
+import sample
+import train
+from families import likelihood
+from support import optim
+from support.text import pairs
+from support.text.rows import Layout
+
+LOSSES = ["duo", "nelbo", "sedd", "masked", "ar"]
+LAYOUT = Layout(10, 0, framed=True, pack=False, paired=True, answer_length=3)
+
+
+def test_a_row_gives_the_question_and_leaves_a_slot_that_tells_nothing_of_the_answer():
+    x, mask, given = pairs.laid_out([([1, 2], [3]), ([1, 2], [3, 4])], LAYOUT)
+    assert x.tolist() == [[0, 1, 2, 0, 3, 0, 0, 0, 0, 0], [0, 1, 2, 0, 3, 4, 0, 0, 0, 0]]
+    assert given.int().tolist() == [[1, 1, 1, 1, 0, 0, 0, 1, 1, 1]] * 2
+    assert mask.sum(1).tolist() == [6, 7]
+
+
+def test_a_flow_cuts_a_source_as_told_and_never_an_answer():
+    layout = Layout(5, 0, framed=False, pack=False, paired=True, source_length=2)
+    rows = pairs.Pairs(np.array([1, 2, 3, 0, 4, 0, 5, 0, 6, 7, 8, 9, 9, 0]), layout)
+    x, _, given = rows.read(rows.starts)
+    assert x.tolist() == [[1, 2, 4, 0, 0]] and given.sum() == 2
+
+
+def random_batch(count=32):
+    chance = random.Random(0)
+
+    def some(most):
+        return [chance.randrange(1, 300) for _ in range(chance.randint(1, most))]
+
+    return pairs.laid_out([(some(5), some(2)) for _ in range(count)], LAYOUT)
+
+
+KINDS = [{"loss": loss} for loss in LOSSES] + [{"ctr_lambda": 0.02, "curriculum": True}]
+
+
+@pytest.mark.parametrize("flags", KINDS, ids=str)
+def test_the_question_is_clean_and_only_the_answer_is_scored(flags):
+    run, batch = run_of(**flags), random_batch()
+    model, seen = randomised(run.model), []
+
+    def keep(module, inputs, features):
+        features.retain_grad()
+        seen.extend([inputs[0], features])
+
+    model.net.register_forward_hook(keep)
+    (part,) = model.micro_batches(model.corrupt(batch.x, batch.mask, 0), batch, 1)
+    with model.leaving_out(part.given):
+        model(part.noisy)["loss"].backward()
+
+    shown, features = seen
+    shown = shown[..., 0] if shown.ndim == 3 else shown
+    width = shown.shape[1]  # a left-to-right model reads one token fewer, and predicts the next
+    assert (shown == batch.x[:, :width])[batch.given[:, :width]].all()
+    is_scored = features.grad.abs().sum(-1) > 0
+    assert is_scored.any() and not is_scored[batch.given[:, -width:]].any()
+
+
+@pytest.mark.parametrize("flags", [*KINDS, {"loss": "flow", "source_column": "q"}], ids=str)
+def test_the_gradient_is_the_same_under_any_micro_batch(flags, monkeypatch):
+    monkeypatch.setattr(optim, "step", lambda *_: None)
+    gradients = []
+    for micro_batch in 32, 5:
+        run = run_of(micro_batch=micro_batch, **flags)
+        randomised(run.model)
+        train.train_step(run, random_batch(), 3)
+        gradients.append([parameter.grad for parameter in run.model.parameters()])
+    assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["duo", "masked"])
+def test_the_bound_on_rows_with_slots_of_different_sizes_is_that_of_each_alone(loss):
+    model = tiny(loss, length=6).eval()
+    x = torch.tensor([[2, 0, 1, 2, 1, 0]])
+    few, many = (torch.arange(6) < 5)[None], (torch.arange(6) < 2)[None]
+    together = torch.cat([few, many]).repeat(4000, 1)
+    nats = likelihood.row_nll(model, x.expand(8000, 6), 1, 0, together)
+    for own, given in (nats[0::2], few), (nats[1::2], many):
+        alone = likelihood.row_nll(model, x.expand(4000, 6), 1, 1, given.expand(4000, 6))
+        assert abs(own.mean() - alone.mean()) < 4 * own.std() / 4000**0.5
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_pairs_train_resume_bit_for_bit_export_and_answer(loss, capsys):
+    flags = f"{PAIRS} --loss={loss} --lr_decay=0"
+    write_sums("sums.jsonl")
+    fit(f"{flags} --max_steps=6 --out_dir=whole", data="sums.jsonl")
+    fit(f"{flags} --max_steps=3 --out_dir=run", data="sums.jsonl")
+    train.main(["--resume", "--out_dir=run", "--max_steps=6"])
+    assert_same_run("whole", "run")
+    last = rows_of("run/log.jsonl")[-1]
+    assert {"bits_per_byte", "exact"} <= last.keys() and str(eval(last["source"])) == last[
+        "reference"
+    ]
+
+    export.main(["--ckpt=run", "--out=hf"])
+    model = nanodlm.load("hf")
+    (answer,) = model.sample(prompt="17+4")
+    assert len(answer.tokens) <= 3 and answer.passes <= saved("run")["answer_length"] == 3
+    capsys.readouterr()
+    sample.main(["--ckpt=hf", "--prompt=17+4"])
+    assert capsys.readouterr().out.strip() == answer.text
+    assert model.nll(["21"], contexts=["17+4"])[0] > 0
+    assert probed("task --ckpt=hf --sources=sums.jsonl --num_samples=5")[0]["n"] == 5
+
+
+@pytest.fixture(scope="module")
+def reversers(tmp_path_factory):
+    """Models that reverse three digits, and one whose answers were shuffled."""
+    folder = tmp_path_factory.mktemp("pairs")
+    questions = [f"{number:03}" for number in random.Random(0).sample(range(1000), 1000)]
+    rows = [{"question": question, "answer": question[::-1]} for question in questions]
+    shuffled = [row | {"answer": other["answer"]} for row, other in zip(rows[100:], rows[:99:-1])]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for name, part in ("test", rows[:100]), ("train", rows[100:]), ("shuffled", shuffled):
+            write(f"{name}.jsonl", part)
+        flags = f"{PAIRS} --width=64 --heads=4 --depth=2 --length=9 --batch_size=32 --max_steps=250"
+        for loss in "duo", "masked", "ar":
+            fit(f"{flags} --loss={loss} --out_dir={loss}", data="train.jsonl")
+        fit(f"{flags} --loss=masked --out_dir=shuffled", data="shuffled.jsonl")
+    return folder
+
+
+def test_every_family_learns_the_task_and_none_can_without_the_question(reversers, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rouge_score.rouge_scorer", None)  # exact needs no extra
+    names = ",".join(str(reversers / name) for name in ("duo", "masked", "ar", "shuffled"))
+    *learnt, shuffled = probed(f"task --ckpt={names} --sources={reversers}/test.jsonl")
+    for row in learnt:
+        assert row["exact"] > 0.9 and row["passes"] <= 4 and row["trained_on"] == 0
+    assert shuffled["exact_ci"][0] < 0.01 and shuffled["exact"] < 0.05
+
+
+def test_budgets_takes_families_together_and_counts_the_passes_made(reversers):
+    names = ",".join(str(reversers / name) for name in ("duo", "masked", "ar"))
+    rows = probed(f"budgets --ckpt={names} --sources={reversers}/test.jsonl --sweep=2,16")
+    assert [row["passes"] for row in rows] == pytest.approx([2, 16, 2, 4, 4], abs=0.1)
+    assert all(0 <= row["exact"] <= 1 for row in rows)
+
+
+def test_a_file_of_questions_gets_an_answer_for_each_line_or_row(reversers):
+    Path("a.txt").write_text("123\n\n456\n")
+    Path("a.csv").write_text("id,Question\n1,123\n2,\n3,456\n")
+    for name in "a.txt", "a.csv":
+        sample.main([f"--ckpt={reversers}/ar", f"--sources={name}", f"--out={name}.jsonl"])
+        answers = [(row["source"], row["text"]) for row in rows_of(f"{name}.jsonl")]
+        assert answers == [("123", "321"), ("", ""), ("456", "654")]
+    with pytest.raises(ValueError, match="fills the model's row of 9: shorten it"):
+        sample.main([f"--ckpt={reversers}/ar", "--prompt=1234567"])
+
+
+@pytest.mark.parametrize("start", ["gpt2", "masked LM"])
+def test_pairs_take_any_tokenizer_a_pretrained_start_and_numbers_for_answers(start):
+    write("a.jsonl", [{"question": f"twice {n}", "answer": 2 * n} for n in range(60)])
+    flags = small(data="a.jsonl")
+    if start == "masked LM":
+        flags = [f"--init_from={masked_lm_folder('roberta')}", "--data=a.jsonl", "--length=16"]
+    train.main([*flags, *PAIRS.split()[:2], "--max_steps=2", "--out_dir=run"])
+    assert rows_of("run/log.jsonl")[-1]["reference"].isdigit()
+
+
+def test_wilsons_interval_has_its_textbook_values():
+    assert metrics.proportion("p", 20, 20)["p_ci"] == pytest.approx([0.8389, 1], abs=1e-4)
+    assert metrics.proportion("p", 81, 263)["p_ci"] == pytest.approx([0.2553, 0.3662], abs=1e-4)
