@@ -23,9 +23,13 @@ from torch import Tensor
 
 def penalty(logits: Tensor, x: Tensor, z: Tensor) -> Tensor:
     """Eq. 8: -log x_theta[x] where z = x. A redraw that happens to land on x counts too."""
+    charged = z == x
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    cross_entropy = -logits.log_softmax(-1).gather(-1, x[..., None])[..., 0]
-    return torch.where(z == x, cross_entropy, 0.0)
+    if logits.is_cpu and not torch.compiler.is_compiling() and not charged.any():
+        return logits.new_zeros(x.shape)  # the same result, without a softmax
+    rows = logits.reshape(-1, logits.shape[-1])
+    cross_entropy = F.cross_entropy(rows, x.flatten(), reduction="none").view(x.shape)
+    return torch.where(charged, cross_entropy, 0.0)
 
 
 def gate(t: Tensor) -> Tensor:

@@ -62,7 +62,8 @@ def train_step(run: Run, batch: Batch, step: int) -> dict[str, float]:
     # 4. Update the weights, and their moving average (EMA), which is what gets sampled.
     totals["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip) / WORLD
     lr_scale = optim.lr_scale(step, config.warmup_steps, config.max_steps, config.lr_decay)
-    optim.step(run.optimisers, lr_scale)
+    with run.autocast():  # for the matrix products in the Muon optimiser
+        optim.step(run.optimisers, lr_scale)
     optim.update_ema(run.ema.net, model.net, step + 1, config.ema_decay, config.ema_warmup)
     return run.summed_over_processes(totals) | {"lr": config.lr * lr_scale}
 

@@ -58,10 +58,10 @@ def corrupt(x: Tensor, alpha: Tensor, K: int, generator: Generator) -> Tensor:
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """values[index] at each position. (..., K), (...) -> (...)."""
-    if torch.compiler.is_compiling():
-        # A masked sum fuses with the rest of a loss. A gather's gradient needs a pass of its own.
-        return values.where(one_hot(index, values.shape[-1]), 0).sum(-1)
-    return values.gather(-1, index[..., None])[..., 0]
+    # nll_loss is a gather and a minus. Compiled, its gradient fuses with the rest of a loss, where
+    # that of `gather` would need a tensor of its own.
+    rows = values.reshape(-1, values.shape[-1])
+    return -F.nll_loss(rows, index.flatten(), reduction="none").view(index.shape)
 
 
 def one_hot(index: Tensor, K: int) -> Tensor:

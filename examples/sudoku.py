@@ -34,14 +34,14 @@ import usdm
 from model import zeroed
 
 # Every method has the same network, optimiser and training time.
-WIDTH = 48
-DEPTH = 8
-MESSAGE = 24  # the size of what a cell tells its peers
+WIDTH = 32
+DEPTH = 16
+MESSAGE = 16  # the size of what a cell tells its peers
 GRIDS = 500  # each is disguised anew whenever it is drawn
 BATCH_SIZE = 32
 MUON_LR = 0.02
 ADAM_LR = 6e-3
-CLUE_SHARE = (0.3, 0.6)
+CLUE_SHARE = (0.28, 0.45)
 CTR_LAMBDA = 1.0
 
 # Every sampler has at most one network pass for each cell.
@@ -404,7 +404,7 @@ def read_puzzles(name: str) -> list[list[int]]:
         place = f"error: {name}, line {number}"
         if not re.fullmatch("[0-9.]{81}", line):
             sys.exit(f"{place} is not a puzzle: write 81 digits, with 0 or a dot for a blank")
-        puzzle = [BLANK if cell in "0." else int(cell) - 1 for cell in line]
+        puzzle = as_grid(line)
         if breaks_a_rule(puzzle):
             sys.exit(f"{place} has a digit twice in a row, a column or a box: correct it")
         if next(solutions(puzzle), None) is None:
@@ -413,6 +413,10 @@ def read_puzzles(name: str) -> list[list[int]]:
     if not puzzles:
         sys.exit(f"error: {name} holds no puzzle: write one on each line")
     return puzzles
+
+
+def as_grid(line: str) -> list[int]:
+    return [BLANK if cell in "0." else int(cell) - 1 for cell in line]
 
 
 def as_text(grid: list[int]) -> str:

@@ -18,15 +18,17 @@ from support import runtime
 
 Loss = Callable[..., Tensor]  # logits (N, K) and other arguments (N,) -> a value for each token
 
-CPU_TOKENS = 128
+CPU_TOKENS = 128  # more would take each chunk's memory afresh from the system, which is slow
 GPU_TOKENS = 1024
+COMPILED_GPU_TOKENS = 4096  # a compiled loss holds far fewer copies of the logits
 
 
 def chunks(features: Tensor, *args: Tensor, compiled: bool = False) -> Iterator[tuple[Tensor, ...]]:
     """Flatten the tokens, and yield the features and arguments of a few at a time."""
-    size = CPU_TOKENS if features.is_cpu else GPU_TOKENS
-    if compiled:  # a compiled loss holds far fewer copies of the logits
-        size *= 4
+    if features.is_cpu:
+        size = CPU_TOKENS
+    else:
+        size = COMPILED_GPU_TOKENS if compiled else GPU_TOKENS
     columns = [features.flatten(0, -2).split(size)]
     for arg in args:
         columns.append(arg.expand(features.shape[:-1]).flatten().split(size))
@@ -50,10 +52,15 @@ def summed(
     if compiled:
         loss = runtime.compiled(loss)
     elif features.is_cpu:  # shapes may vary here, so tokens of weight 0 can be left out
-        counts = (weight != 0).expand(features.shape[:-1])
-        features = features[counts]
-        weight = weight.expand_as(counts)[counts]
-        args = tuple(arg.expand_as(counts)[counts] for arg in args)
+        shape = features.shape[:-1]
+        weight = weight.expand(shape).flatten()
+        # Sorting by weight puts like tokens in one chunk. Under --clean_stride, whole chunks then
+        # have no clean token, and CTR-Reg's penalty skips those.
+        kept = weight.argsort(stable=True)
+        kept = kept[weight[kept] != 0]
+        weight = weight[kept]
+        features = features.flatten(0, -2)[kept]
+        args = tuple(arg.expand(shape).flatten()[kept] for arg in args)
 
     # Cast the head once for all the chunks. Tensor cores want a multiple of 64 outputs.
     K = head.out_features
@@ -86,7 +93,10 @@ def summed(
         inputs = [logits, *parameters]
         d_logits, *slopes = torch.autograd.grad(figures.flatten()[0], inputs, allow_unused=True)
         d_features.append(d_logits @ cast_matrix)
-        d_matrix += d_logits.T @ rows  # under autocast, multiplied in bf16 and added in float32
+        if rows.dtype == d_matrix.dtype:
+            d_matrix.addmm_(d_logits.T, rows)
+        else:  # multiply in bf16, and add in float32
+            d_matrix += d_logits.T @ rows
         d_bias += d_logits.sum(0, dtype=d_bias.dtype)
         for parameter, slope in zip(parameters, slopes):
             if slope is not None:

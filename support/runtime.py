@@ -1,9 +1,11 @@
 """Where and how tensors are computed: the device, the precision, processes and seeds."""
 
 import atexit
+import ctypes
 import functools
 import hashlib
 import os
+import platform
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -40,7 +42,20 @@ def pick_device(name: str) -> torch.device:
         raise UserError(f"--device={name} is not on this machine: choose {' or '.join(present)}")
     if name.startswith("cuda"):
         claim_card(torch.device(name).index or 0)
+    if name == "cpu":
+        reuse_freed_memory()
     return torch.device(name)
+
+
+def reuse_freed_memory() -> None:
+    """Ask Linux's allocator to keep freed blocks, so that the next chunk of logits can have them.
+
+    By default it hands them back to the system, and a fifth of a step goes on getting them again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # the options' numbers in malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def claim_card(index: int) -> None:

@@ -37,3 +37,10 @@ def test_the_penalty_is_cross_entropy_where_noise_left_the_token():
 
 def test_the_gate_fades_and_shuts_at_a_half():
     assert ctr_reg.gate(tensor([0, 0.25, 0.5, 0.75])).tolist() == [1, 0.75, 0, 0]
+
+
+def test_skipping_a_chunk_with_no_clean_token_changes_nothing():
+    logits, x = torch.randn(2, 5, 7), torch.randint(7, (2, 5))
+    z = torch.stack([x[0], (x[1] + 1) % 7])
+    apart = [ctr_reg.penalty(*rows) for rows in zip(logits, x, z)]
+    assert torch.equal(torch.stack(apart), ctr_reg.penalty(logits, x, z))

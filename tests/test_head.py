@@ -1,7 +1,6 @@
 import pytest
 import torch
 from conftest import double, token_loss
-from torch import tensor
 from torch.testing import assert_close
 
 import usdm
@@ -29,13 +28,3 @@ def test_the_chunked_head_has_the_dense_value_and_gradients(name, monkeypatch):
         assert_close(head.summed(layer, loss, features, *args, weight=weight), dense)
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_the_forms_that_a_loss_takes_when_compiled_give_the_same(name, monkeypatch):
-    logits, x = torch.randn(9, 23, requires_grad=True), torch.randint(23, (9,))
-    args = logits, x, torch.where(x % 2 == 0, x, x.roll(1)), tensor(0.5), tensor(-1.0)
-    loss = token_loss(name, 0.3)
-    eager = loss(*args)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    compiled = loss(*args)
-    assert_close(compiled, eager)
-    assert_close(*(torch.autograd.grad(value.sum(), logits) for value in (compiled, eager)))
