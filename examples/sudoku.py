@@ -18,6 +18,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -41,15 +42,15 @@ GRIDS = 500  # each is disguised anew whenever it is drawn
 BATCH_SIZE = 32
 MUON_LR = 0.02
 ADAM_LR = 6e-3
-CLUE_SHARE = (0.28, 0.45)
-CTR_LAMBDA = 1.0
+CLUE_SHARE = (0.28, 0.45)  # the least and the most, in a training grid
+CTR_LAMBDA = 0.2
 
-# Every sampler has at most one network pass for each cell.
+# Every sampler has at most one network pass for each cell. Each was tuned on generated puzzles.
 MAX_PASSES = 81
-MASKED_BOUND = 0.01
-UNIFORM_TEMPERATURE = 0.5
-GREEDY_STEPS = 8
-GEMMA_BOUND = 0.01
+MASKED_BOUND = 0.001  # these three are entropy bounds; see confidence.py
+UNIFORM_BOUND = 0.3
+SELF_CONDITIONED_BOUND = 0.01
+UNIFORM_ALPHA = 0.3  # the noise level that a uniform-state network is told while it solves
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 K = 9
@@ -274,30 +275,16 @@ def surest_first(net: Solver, puzzles: Tensor) -> Iterator[Tensor]:
         z = z.clone()
         rows = (z == BLANK).any(1)
         logits = net(z[rows], clue[rows])
-        chosen = confidence.within_bound(
-            confidence.entropy(logits), z[rows] == BLANK, MASKED_BOUND, confidence.margin(logits)
-        )
+        sureness = confidence.top_probability(logits)
+        entropy = confidence.entropy(logits)
+        chosen = confidence.within_bound(entropy, z[rows] == BLANK, MASKED_BOUND, sureness)
         z[rows] = torch.where(chosen, logits.argmax(-1), z[rows])
         yield z
 
 
-def ancestral_then_greedy(net: Solver, puzzles: Tensor) -> Iterator[Tensor]:
-    """The CTR-Reg paper's sampler: walk back from random digits, and end with argmax steps."""
-    clue = puzzles != BLANK
-    z = with_noise(puzzles, clue, alpha=torch.zeros((), device=DEVICE))
-    times = torch.linspace(1, usdm.T_END, MAX_PASSES - GREEDY_STEPS + 1, device=DEVICE)
-    alphas, _ = usdm.log_linear(times.double())
-    for alpha_t, alpha_s in zip(alphas, alphas[1:]):
-        logits = net(z, clue, alpha_t.expand(len(z), 1)) / UNIFORM_TEMPERATURE
-        z = torch.where(clue, z, usdm.ancestral_step(logits, z, alpha_s, alpha_t))
-        yield z
-    for _ in range(GREEDY_STEPS):
-        z = torch.where(clue, z, net(z, clue, alphas[-1].expand(len(z), 1)).argmax(-1))
-        yield z
-
-
-def entropy_bounded(net: Solver, puzzles: Tensor) -> Iterator[Tensor]:
-    """DiffusionGemma's sampler. It chooses afresh at each step, so it can take a digit back."""
+def choosing_afresh(net: Solver, puzzles: Tensor, self_conditioned: bool) -> Iterator[Tensor]:
+    """DiffusionGemma's sampler. It decides each cell again at every step, and so can undo."""
+    bound = SELF_CONDITIONED_BOUND if self_conditioned else UNIFORM_BOUND
     clue = puzzles != BLANK
     z = with_noise(puzzles, clue, alpha=torch.zeros((), device=DEVICE))
     p = torch.zeros(*z.shape, K, device=DEVICE)
@@ -306,12 +293,16 @@ def entropy_bounded(net: Solver, puzzles: Tensor) -> Iterator[Tensor]:
     rows = torch.arange(len(z), device=DEVICE)  # the puzzles that are not finished
     for step in range(MAX_PASSES):
         temperature = 0.8 - 0.4 * step / MAX_PASSES
-        logits = net(z[rows], clue[rows], p=p[rows]) / temperature
-        p[rows] = logits.softmax(-1)  # self-conditioning: the next step reads this guess
+        if self_conditioned:
+            logits = net(z[rows], clue[rows], p=p[rows]) / temperature
+            p[rows] = logits.softmax(-1)  # the next step reads this guess
+        else:
+            alpha = torch.full((len(rows), 1), UNIFORM_ALPHA, device=DEVICE)
+            logits = net(z[rows], clue[rows], alpha) / temperature
 
         # Keep the surest draws, and put fresh noise in every other cell.
         entropy = confidence.entropy(logits).masked_fill(clue[rows], 0)
-        accepted = confidence.within_bound(entropy, ~clue[rows], GEMMA_BOUND)
+        accepted = confidence.within_bound(entropy, ~clue[rows], bound)
         drawn = torch.distributions.Categorical(logits=logits).sample()
         shown[rows] = torch.where(accepted, drawn, puzzles[rows])
         z[rows] = torch.where(shown[rows] == BLANK, torch.randint_like(drawn, K), shown[rows])
@@ -330,9 +321,9 @@ def entropy_bounded(net: Solver, puzzles: Tensor) -> Iterator[Tensor]:
 METHODS = {
     "ar": (ar_loss, left_to_right),
     "masked": (masked_loss, surest_first),
-    "uniform": (uniform_loss, ancestral_then_greedy),
-    "ctr_reg": (ctr_reg_loss, ancestral_then_greedy),
-    "self_conditioned": (self_conditioned_loss, entropy_bounded),
+    "uniform": (uniform_loss, partial(choosing_afresh, self_conditioned=False)),
+    "ctr_reg": (ctr_reg_loss, partial(choosing_afresh, self_conditioned=False)),
+    "self_conditioned": (self_conditioned_loss, partial(choosing_afresh, self_conditioned=True)),
 }
 
 
@@ -354,6 +345,7 @@ def muon_step(matrix: Tensor, velocity: Tensor, lr: float) -> None:
 
 
 def train(method: str, seconds: float) -> Solver:
+    """Train a new network with one method's loss, for this many seconds of CPU time."""
     grids = torch.tensor([full_grid() for _ in range(GRIDS)])
     loss_of, _ = METHODS[method]
     net = Solver().to(DEVICE)
@@ -489,6 +481,7 @@ def solve(net: Solver, method: str, puzzles: list[list[int]]) -> tuple[Tensor, f
 
 
 def main() -> None:
+    """Read the flags, train, solve the puzzles, and report."""
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--method", choices=METHODS, default="self_conditioned")
     parser.add_argument("--puzzles", help="a file with one puzzle a line; by default 100 new ones")

@@ -137,6 +137,8 @@ class Lab(Generic[ModelKind, SamplerKind]):
         if isinstance(model, Uniform) and not model.config.source_column:
             chosen["greedy_steps"] = 0  # the paper's sampler, and not sample.py's default
         chosen |= self.flags | changes
+        if isinstance(model, Family) and model.EXACT:  # it takes one step for each token
+            chosen.pop("steps", None)
         return cast(SamplerKind, model.sampler(**{k: v for k, v in chosen.items() if k in names}))
 
     @functools.cached_property

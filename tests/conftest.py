@@ -13,6 +13,8 @@ import families
 import metrics
 import probe
 import train
+from families import uniform
+from probes import PROBES
 from probes.judge import Judge
 from probes.lab import Lab
 from support.text.corpus import Corpus
@@ -40,6 +42,17 @@ def pytest_collection_modifyitems(items):
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def tables_as_they_were():
+    """A test may list families, losses and probes of its own."""
+    tables = families.FAMILIES, uniform.LOSSES, uniform.SCHEDULES, PROBES
+    before = [dict(table) for table in tables]
+    yield
+    for table, entries in zip(tables, before):
+        table.clear()
+        table.update(entries)
 
 
 def golden(name):

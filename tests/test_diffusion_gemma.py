@@ -1,12 +1,13 @@
 """The fork in examples/, against the classes that `transformers` has for DiffusionGemma."""
 
+import sys
+
 import pytest
 import torch
 from conftest import PAIRS, ROOT, fit, masked_lm_folder, probed, rows_of, write_stories, write_sums
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as theirs
 
 import confidence
-import families
 import nanodlm
 import train
 from support.cli import import_fork
@@ -18,8 +19,7 @@ FREE = torch.ones(6, 20, dtype=torch.bool)
 @pytest.fixture
 def gemma():
     import_fork(ROOT / "examples/diffusion_gemma.py")
-    yield __import__("fork_diffusion_gemma")
-    del families.FAMILIES["gemma"]
+    return sys.modules["fork_diffusion_gemma"]
 
 
 def test_its_temperature_is_theirs(gemma):

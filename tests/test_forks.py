@@ -83,16 +83,6 @@ families.FAMILIES["one_shot"] = OneShot
 """
 
 
-@pytest.fixture(autouse=True)
-def tables_as_they_were():
-    tables = families.FAMILIES, uniform.LOSSES, uniform.SCHEDULES
-    before = [dict(table) for table in tables]
-    yield
-    for table, entries in zip(tables, before):
-        table.clear()
-        table.update(entries)
-
-
 def test_a_missing_loss_is_named_and_every_script_takes_the_fork(capsys):
     Path("my fork.py").write_text(SQUARED)
     train.main([*small("--loss=squared --max_steps=2 --out_dir=run"), "--fork=my fork.py"])

@@ -26,5 +26,3 @@ def test_the_chunked_head_has_the_dense_value_and_gradients(name, monkeypatch):
     assert_close(torch.autograd.grad(fast / 3, inputs), torch.autograd.grad(dense / 3, inputs))
     with torch.no_grad():
         assert_close(head.summed(layer, loss, features, *args, weight=weight), dense)
-
-
