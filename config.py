@@ -89,12 +89,12 @@ class Config(Common):
     max_docs: int = 0  # read only this many documents; 0 reads all
     length: Annotated[int, Range(least=3)] = 512  # L, the tokens in a row
     pack: bool = True  # rows run across records; False gives each record its own
-    tokenizer: Fixed[str] = "gpt2"  # or chars, bytes, or a tokenizer.json by path or hub id
+    tokenizer: Fixed[str] = "gpt2"  # gpt2, chars, bytes, or a tokenizer.json by path or hub id
     vocab_size: Fixed[Count] = GPT2_VOCAB  # K; without --fit_vocab, GPT-2's first K tokens
     fit_vocab: Fixed[bool] = False  # keep the K tokens that the data uses most
 
     # The network.
-    width: Fixed[Count] = 768  # of the transformer
+    width: Fixed[Count] = 768  # the size of a token's vector in the transformer
     depth: Fixed[Count] = 12  # transformer blocks
     heads: Fixed[Count] = 12  # attention heads
 
@@ -105,10 +105,10 @@ class Config(Common):
     muon_lr: Fresh[float] = 0.0  # Muon's rate for the blocks' matrices; 0 leaves them to AdamW
     warmup_steps: Fresh[int] = 2500  # steps over which the rates rise from 0
     lr_decay: Free[Fraction] = 0.0  # the last share of the run, over which the rates fall to 0
-    weight_decay: Fresh[float] = 0.0  # decoupled, on matrices
+    weight_decay: Fresh[float] = 0.0  # decoupled weight decay, on matrices only
     beta2: Fresh[Share] = 0.999  # AdamW's memory of squared gradients
     clip: Fresh[Positive] = 1.0  # the largest gradient norm
-    ema_decay: Fresh[Share] = 0.9999  # of the weights' moving average (EMA), which is sampled
+    ema_decay: Fresh[Share] = 0.9999  # the decay of the weights' moving average (EMA)
     ema_warmup: Fresh[bool] = True  # raise that decay from 0.1, so that a short run shows
 
     # Hardware.
@@ -140,8 +140,8 @@ class DiTConfig(Config):
     """The flags of every model over tokens: uniform-state, masked or autoregressive."""
 
     # The network.
-    cond_width: Fixed[Count] = 128  # of the noise level's embedding
-    dropout: Fresh[Share] = 0.1  # in each block
+    cond_width: Fixed[Count] = 128  # the size of the noise level's embedding
+    dropout: Fresh[Share] = 0.1  # the dropout rate in each block
 
     # The optimiser.
     embedding_lr: Fresh[Positive] = 1.0  # multiplies --lr for the token embedding
@@ -194,7 +194,7 @@ class FlowConfig(Config):
 
     # ACE.
     ace_scale: float = 1.0  # multiplies sample.py's --ace_lambda, to allow for small latents
-    attractor_weight: Fresh[float] = 0.0  # of the anti-attractor fine-tune; the paper uses 7
+    attractor_weight: Fresh[float] = 0.0  # the anti-attractor fine-tune's; the paper uses 7
     direction: Fresh[str] = ""  # a file with the direction to penalise; by default it is found
     pool_padding: Fresh[bool] = False  # the anti-attractor penalty counts padding too
 

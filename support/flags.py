@@ -190,6 +190,8 @@ def print_help(
         if name not in first:
             groups.setdefault(heading, []).append(name)
 
+    groups["Hardware"] = groups.pop("Hardware", [])  # every script has these, so they come last
+
     print(cli.as_installed(about or "").rstrip())
     print("\nWrite a flag as --name=value. Its default is in brackets.")
     for heading, names in groups.items():
