@@ -159,13 +159,13 @@ class UniformConfig(DiTConfig):
 
     # CTR-Reg.
     ctr_lambda: Fresh[float] = 0.0  # the weight of the penalty in Eq. 9; the paper uses 0.02
-    ctr_scale: Fresh[float] = 1.0  # multiplies --ctr_lambda, to allow for a small vocabulary
+    ctr_scale: Fresh[float] = 1.0  # multiplies --ctr_lambda; the tiny preset makes it 50,257 / K
     ctr_gate: Fresh[bool] = False  # weight the penalty by 1 - t, and by 0 from t = 0.5
 
     # The noise.
     curriculum: Fresh[bool] = False  # DUO's Gaussian curriculum; on for --preset=paper --loss=duo
     curriculum_steps: Fresh[int] = 0  # how long it lasts; by default half of the run
-    time_bell: Fresh[float] = 0.0  # from 1, train mostly on middling noise; higher is cleaner
+    time_bell: Fresh[float] = 0.0  # favour middling noise: 0 is off, 1 is noisy, 4 cleaner
     clean_stride: Fresh[Count] = 1  # on a CPU, score only one clean position in this many
 
     def validate(self) -> None:
@@ -182,7 +182,7 @@ class FlowConfig(Config):
     pack: bool = False  # rows run across records; False gives each record its own
 
     # The network.
-    size: Fixed[Literal["B", "M", "L"]] = "B"  # ELF's sizes; each sets width, depth and heads
+    size: Fixed[Literal["B", "M", "L"]] = "B"  # ELF's three sizes, for --preset=paper
     encoder: Fixed[Literal["t5", "table"]] = "t5"  # latents from t5-small, or from the data
     channels: Fixed[Count] = t5.CHANNELS  # C, the size of a token's latent
     bottleneck: Fixed[Count] = 128  # the rank of the map from latents into the network

@@ -124,7 +124,10 @@ def loss(
 
 
 class Timed(NamedTuple):
-    """A feedback hook that is also told when: `rule(x_hat, t, step)`, with t (B, 1, 1)."""
+    """A feedback hook that is also told when: `rule(x_hat, t, step)`.
+
+    `step` counts from 0. t (B, 1, 1) rises from 0 to 1, but unevenly: most steps are near 0.2.
+    """
 
     rule: Callable[[Tensor, Tensor, int], Tensor]
 

@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # 2. For ACE, find the direction d along which this model drifts into repetition. The sampler
     # then feeds back `x_hat - ace_lambda * d`, in place of its own estimate x_hat (`ace.steer`).
     if isinstance(model, SelfConditioned) and isinstance(s, AceSamplerConfig) and s.ace_lambda:
-        direction(model, s)
+        direction(model, s)  # the model remembers it, and `model.steering` makes the hook
         announce_ace(model, s, options)
 
     # 3. Start from noise, and denoise a batch at a time. Print each text as it is finished.

@@ -38,7 +38,10 @@ MAIN_FLAGS = ["loss", "ctr_lambda", "data", "max_steps", "preset", "out_dir", "r
 
 
 def train_step(run: Run, batch: Batch, step: int) -> dict[str, float]:
-    """Take one step of the optimiser, and return its figures for the log."""
+    """Take one step of the optimiser, and return its figures for the log.
+
+    Before a run starts, its rehearsal also calls this a few times, on a throwaway model.
+    """
     model = run.model
     config = run.config
     torch.manual_seed(runtime.seeded(config.seed, step, RANK).initial_seed())  # for dropout
@@ -54,7 +57,7 @@ def train_step(run: Run, batch: Batch, step: int) -> dict[str, float]:
         #     Eq. 9 = the diffusion loss + ctr_lambda * CTR-Reg's penalty
         # In a pair of a question and an answer, the question is given, and is not scored.
         with run.autocast(), model.leaving_out(part.given):
-            figures = run.wrapped(part.noisy)
+            figures = run.wrapped(part.noisy)  # this calls `model.forward`
         (WORLD * part.share * figures["loss"]).backward()  # torchrun averages over its processes
         for name, value in figures.items():
             totals[name] = totals.get(name, 0) + part.share * value.detach()

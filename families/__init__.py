@@ -40,7 +40,7 @@ def of(settings: Flags) -> type[Model]:
         return FAMILIES[f"{loss} on pairs"]
     if loss in FAMILIES:
         return FAMILIES[loss]
-    if loss in uniform.LOSSES:  # a user added it there
+    if loss in uniform.LOSSES or loss in uniform.SCHEDULES:  # a user added it there
         return uniform.Uniform
     known = "duo, nelbo, sedd, flow, masked or ar"
     raise UserError(f"there is no --loss={loss}: choose {known}, or {FORK_REMEDY}")
@@ -49,7 +49,7 @@ def of(settings: Flags) -> type[Model]:
 def settings_of(stored: Checkpoint, name: str) -> Config:
     """Read a checkpoint's settings, or refuse it if this code would open it as another model."""
     loss = stored.config["loss"]
-    if loss not in FAMILIES and loss not in uniform.LOSSES:
+    if loss not in {*FAMILIES, *uniform.LOSSES, *uniform.SCHEDULES}:
         raise UserError(f"{name} was trained with --loss={loss}, which is missing: {FORK_REMEDY}")
     family = of(stored.config)
     if stored.family and stored.family != family.KIND:

@@ -50,10 +50,10 @@ class Noisy(NamedTuple):
     tokens: Tensor
     mask: Tensor  # true where a token is not padding
     roles: list[str]  # what each row is trained to do; see `flow_sc.loss`
-    t: Tensor  # this and the next three are the fields of `flow_sc.Noise`
-    w: Tensor
-    eps: Tensor
-    keep: Tensor
+    t: Tensor  # (B,): each row's time
+    w: Tensor  # (B,): the guidance scale that it is trained for
+    eps: Tensor  # (B, L, C): Gaussian noise
+    keep: Tensor  # (B, L): in a row that trains the decoder, how much of each latent is kept
     tokens_per_row: float  # scored tokens, on average over the whole batch
     flow_share: float  # the share of the batch's rows that do not train the decoder
     source: Tensor | None = None  # for pairs: true at the question's positions
@@ -68,12 +68,12 @@ class Flow(SelfConditioned):
     Settings: type[FlowConfig] = FlowConfig
     Sampler: type[NoiseSamplerConfig] = FlowSamplerConfig
     config: FlowConfig
-    encode: t5.Encoder | None = None  # makes the latents for training, once `prepare` has run
+    training_encoder: t5.Encoder | None = None  # `encoder`, or a cache of it; set by `prepare`
 
     # 1. The objective.
 
     def forward(self, batch: Noisy) -> dict[str, Tensor]:
-        """Return the flow's loss for each token, and in a fine-tune ACE's penalty too."""
+        """Return the flow's mean loss over the tokens. A fine-tune may add ACE's penalty to it."""
         config = self.config
         net, x, scored = self.inputs(batch)
 
@@ -108,9 +108,9 @@ class Flow(SelfConditioned):
         return self.net, self.clean_latents(batch, visible=batch.mask), batch.mask
 
     def clean_latents(self, batch: Noisy, visible: Tensor) -> Tensor:
-        if self.encode is None:  # a rehearsal or a benchmark has no encoder, and any numbers do
+        if self.training_encoder is None:  # in a rehearsal or a benchmark, any numbers will do
             return batch.eps
-        return self.encode(batch.tokens, visible)
+        return self.training_encoder(batch.tokens, visible)
 
     # 2. The noise.
 
@@ -270,7 +270,7 @@ class Flow(SelfConditioned):
 
         # T5 costs more than a small flow does, so encode each row only once. A pair's latents
         # depend on whether its question is hidden, so those cannot be cached.
-        self.encode = self.encoder
+        self.training_encoder = self.encoder
         if stored.projection and not rows.recut and not config.source_column:
             batches = [rows.read(rows.starts)]
             if held_out:
@@ -278,7 +278,7 @@ class Flow(SelfConditioned):
             tokens = torch.cat([batch.x for batch in batches])
             mask = torch.cat([batch.mask for batch in batches])
             name = self.tokenizer.name
-            self.encode = t5.cached(self.encoder, tokens, mask, name, stored.projection)
+            self.training_encoder = t5.cached(self.encoder, tokens, mask, name, stored.projection)
 
         if config.attractor_weight and stored.attractor is None:
             stored.attractor = direction(self, self.Sampler(direction=config.direction))

@@ -58,7 +58,10 @@ class PlaidNetwork(Network):
         return F.normalize(self.matrix, dim=-1)
 
     def forward(self, z: Tensor, p: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
-        """Map noisy embeddings z and feedback p (B, L, C) to the estimate and the tokens."""
+        """Return the estimate of the clean embeddings, and the likeliest tokens.
+
+        z is the noisy embeddings and p the feedback, both (B, L, C). gamma (B,) is the noise level.
+        """
         channels = z.shape[-1]
         level = gamma[:, None, None]
         with torch.autocast(z.device.type, enabled=False):

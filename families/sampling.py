@@ -75,3 +75,4 @@ def samples(
             for place, index in enumerate(indices):
                 text, tokens = model.template(settings, index).read(rows[place])
                 yield Sample(text, tokens, None if pooled is None else pooled[place], passes)
+        bar.clear()  # printing a sample draws the bar again, even before its delay is over

@@ -67,11 +67,13 @@ class SelfConditioned(Model):
         if self.total_steps(s) == 1:  # nothing is fed back
             return last, None
 
+        # `ace.pool` takes the steps one at a time, so that they are never all in memory.
         def feedback() -> Iterator[Tensor]:
             nonlocal last
             yield last.p
-            for last in states:
-                yield last.p
+            for state in states:
+                last = state
+                yield state.p
 
         remaining = feedback()
         pooled = ace.pool(remaining).cpu()

@@ -165,6 +165,7 @@ class Family(Model):
         return float(nats.mean()) / self.config.length
 
     def trains_on_its_bound(self) -> bool:
+        """Tell whether the training loss is the bound. If not, the log's val_loss is that loss."""
         return True
 
     def evaluate(self, held_out: HeldOut, step: int, draws: int) -> Row:

@@ -8,7 +8,9 @@ The maths is in usdm.py and ctr_reg.py. This file joins it to a network and to t
     4. validation, mending a text, and the settings
 
 Shapes: clean tokens x and noisy tokens z are (B, L). Time t runs from 0 (clean) to 1 (noise), and
-alpha is the chance that a token has survived until then.
+alpha is the chance that a token has survived until then. The "displayed" token is the one in z. A
+row's "frame" is the end-of-text token at each of its ends. The network gives logits for the clean
+token, except in SEDD, at the end of this file, where SCORES is true and it gives log-ratios.
 """
 
 import math
@@ -31,8 +33,8 @@ from support.text import prompts
 from support.text.rows import Batch, HeldOut
 from support.text.tokenizer import GPT2_VOCAB
 
-# What --loss chooses. To add a loss, list it here. To give it a noise schedule, list that under the
-# same name; otherwise it has DUO's.
+# --loss=NAME takes its loss and its noise schedule from these two tables. To add either, list it
+# under a new name. Whichever table lacks that name gives DUO's entry.
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "nelbo": usdm.nelbo_loss,
     "duo": usdm.duo_loss,  # the default
@@ -80,7 +82,11 @@ class Uniform(Family):
     # 1. The objective.
 
     def token_loss(self, logits: Tensor, *fields: Tensor) -> Tensor:
-        """Eq. 9, for each position. Under it, for the log, is the part that the penalty adds."""
+        """Compute Eq. 9 at N positions: the diffusion loss, plus ctr_lambda times the penalty.
+
+        The result is (2, N). Its first row is that total, which is what is trained on. Its second
+        is the penalty's part of the total, which is only logged.
+        """
         config = self.config
         b = Tokens(*fields)
         loss = self.diffusion_loss(logits, b)
@@ -133,7 +139,7 @@ class Uniform(Family):
         return Noisy(x, z, column(alpha), column(dalpha), column(t), ids, weights)
 
     def forward(self, batch: Noisy) -> dict[str, Tensor]:
-        """Predict the clean tokens from the noisy ones, and score the prediction with Eq. 9."""
+        """Predict the clean tokens from the noisy ones, and return the mean of `token_loss`."""
         features = self.features_of(batch)
         # `head_loss` turns features into logits a chunk at a time, and calls `token_loss`.
         tokens = Tokens(batch.x, batch.z, batch.alpha, batch.dalpha, batch.t)
@@ -194,7 +200,8 @@ class Uniform(Family):
         noise = [torch.randint(K, (self.config.length,), generator=g) for g in generators]
         z = torch.where(given, template, torch.stack(noise).to(self.device))
 
-        # Phase 1: walk from pure noise to nearly clean text, drawing each step from Eq. 4.
+        # Phase 1: walk from pure noise to nearly clean text. Each step draws from Bayes' rule,
+        # which weighs the network's guess against the displayed token (Eq. 4, `usdm.posterior`).
         def tempered_head(features: Tensor) -> Tensor:
             return usdm.sharpen(self.head(features), s.temperature, s.top_p)
 
@@ -271,8 +278,9 @@ class Uniform(Family):
         return usdm.duo_loss(logits, x, z, alpha, dalpha)
 
     def trains_on_its_bound(self) -> bool:
-        is_added = self.config.loss in LOSSES and self.config.loss not in ("nelbo", "duo", "sedd")
-        return not is_added and type(self).diffusion_loss is Uniform.diffusion_loss
+        loss = LOSSES.get(self.config.loss, LOSSES[self.LOSS])
+        is_the_nelbo = loss in (usdm.nelbo_loss, usdm.duo_loss, usdm.sedd_loss)
+        return is_the_nelbo and type(self).diffusion_loss is Uniform.diffusion_loss
 
     def token_nll(self, x: Tensor, z: Tensor, t: Tensor) -> Tensor:
         alpha, dalpha = self.schedule(t[:, None])
@@ -315,10 +323,14 @@ class Uniform(Family):
         return super().template(s, index)
 
     def repairs(self, s: UniformSamplerConfig, count: int) -> Iterator[Tensor]:
-        """Mend a text by Bayes' rule. The network ignores the displayed token, so we count it."""
+        """Mend a text by Bayes' rule.
+
+        The diffusion loss teaches the network to guess each token from the other positions alone,
+        so we add the displayed token's own evidence. With CTR-Reg this is only approximate.
+        """
         alpha = 1 - s.damage
         bonus = s.keep_bonus
-        if bonus is None:  # the evidence of the displayed token is worth -log rho nats
+        if bonus is None:  # how much likelier a token is to stay than to become a given other one
             bonus = -math.log(usdm.odds(torch.tensor(alpha).double(), self.config.vocab_size))
         z = torch.tensor([self.template(s, 0).tokens] * count, device=self.device)
         for _ in range(self.total_steps(s)):

@@ -64,7 +64,7 @@ def count_trained_on(model: Model, pairs: list[Pair]) -> int | None:
     return sum(memory.has_record([*source, eos]) for source in sources)
 
 
-def overlap_scores(texts: list[str], references: list[str]) -> Row:
+def rouge_and_bleu(texts: list[str], references: list[str]) -> Row:
     """Measure ROUGE and BLEU out of 100, with ELF's settings. They need the `metrics` extra."""
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
@@ -122,7 +122,7 @@ def task(lab: Lab, model: Model) -> Rows:
         row["passes"] = fmean(sample.passes for sample in samples)
         texts = [sample.text for sample in samples]
         try:
-            row |= overlap_scores(texts, [reference for _, reference in pairs])
+            row |= rouge_and_bleu(texts, [reference for _, reference in pairs])
             if isinstance(model, Paired):  # a flow's decoder can spell words that do not exist
                 row |= lab.judge.quality(texts, {"nonwords"})
         except ModuleNotFoundError as error:

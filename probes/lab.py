@@ -297,7 +297,7 @@ class FlowLab(Lab[SelfConditioned, FlowSamplerConfig]):
             raise UserError("this probe needs 10 whole samples or more: raise --direction_samples")
         return pooled, repetition
 
-    def other_samplers(self, model: Flow, *guidances: float) -> list[Flags]:
+    def other_samplers(self, model: Flow, guidances: list[float]) -> list[Flags]:
         """List changes to a flow's sampler, as far as it has those flags."""
         changes: list[Flags] = [
             {},

@@ -216,7 +216,7 @@ def other_estimates(
         estimates[f"new seeds, {name}"] = contrast(repooled)
 
     mixed = []
-    for changes in lab.other_samplers(model, 5.0):
+    for changes in lab.other_samplers(model, guidances=[5.0]):
         mixed += lab.plain(model, **changes)
     estimates["mixed samplers"] = contrast(mixed)
     estimates["top component"] = estimators.top_pc(pooled, repetition)

@@ -271,13 +271,14 @@ def transfer(lab: FlowLab, model: Flow) -> Rows:
         raise UserError(f"{model.name} has other latents than the first --ckpt: probe it alone")
     settings: list[Row] = [{}]
     if model is lab.models[0]:
-        settings = lab.other_samplers(model, 1.0, 5.0, 10.0)
+        settings = lab.other_samplers(model, guidances=[1.0, 5.0, 10.0])
         settings.append({"steps": 2 * model.total_steps(lab.s)})
         settings += [{"seed": lab.seed + offset} for offset in range(1, 6)]
 
     over_seeds: dict[str, list[Row]] = {}
     for changes in settings:
-        # The setting's own d comes from seeds that are neither scored nor behind the shared d.
+        # The setting's own d comes from seeds below -1: those from 0 up are scored, and -1 is
+        # behind the shared d.
         own = contrast(lab.plain(model, **changes | {"seed": -2 - changes.get("seed", 0)}))
         setting = ", ".join(f"{name} {value:g}" for name, value in changes.items()) or "default"
         runs = {

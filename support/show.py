@@ -54,7 +54,7 @@ def marked(spans: Spans, stream: TextIO | None = None) -> str:
 
 
 def wrapped(spans: Spans, columns: int) -> list[Spans]:
-    """Break the spans into lines of at most `columns` characters."""
+    """Break the spans into lines of at most `columns` characters. A longer span is cut."""
     lines: list[Spans] = [[]]
     for text, is_marked in spans:
         text = printable(re.sub(r"\s", " ", text))[:columns]

@@ -55,6 +55,8 @@ STORED = {  # each file, and the flags behind the samples beside it
     "3/ar.pt": "",
     "4/duo.pt": "",
     "4/flow": "",
+    "5/pairs.pt": "--prompt=17+4 --num_samples=4 --temperature=1",
+    "5/flow": "--steps=4 --ace_lambda=2 --direction_samples=6",
 }
 
 
@@ -82,3 +84,10 @@ def test_format_4_resumes():
     shutil.copy(FORMATS / "4/duo.pt", "run/ckpt.pt")
     train.main(["--resume", "--out_dir=run", "--max_steps=4", f"--data={FORMATS}/text.txt"])
     assert [row["step"] for row in rows_of("run/log.jsonl")] == [3, 4]
+
+
+def test_format_5_resumes():
+    Path("run").mkdir()
+    shutil.copy(FORMATS / "5/pairs.pt", "run/ckpt.pt")
+    train.main(["--resume", "--out_dir=run", "--max_steps=4", f"--data={FORMATS}/5/sums.csv"])
+    assert "exact" in rows_of("run/log.jsonl")[-1] and saved("run")["answer_length"] == 3

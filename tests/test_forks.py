@@ -94,7 +94,7 @@ def test_a_missing_loss_is_named_and_every_script_takes_the_fork(capsys):
     with pytest.raises(UserError, match="--loss=squared, which is missing: .*--fork"):
         sample.main(["--ckpt=run"])
     export.main(["--ckpt=run", "--out=hf", "--fork=my fork.py"])
-    del uniform.LOSSES["squared"]
+    del uniform.LOSSES["squared"], uniform.SCHEDULES["squared"]
     Path("fork.py").write_text(SQUARED)
     assert probed("corruption --ckpt=run --fork=fork.py --eval_size=4")
 
@@ -191,3 +191,12 @@ def test_a_loaded_model_can_be_saved_whole(name):
     before = model.sample(steps=4, num_samples=1)
     torch.save(model, "model.pt")
     assert pickle.loads(pickle.dumps(model)).sample(steps=4, num_samples=1)[0][:2] == before[0][:2]
+
+
+def test_a_schedule_listed_alone_gets_duos_loss_and_the_demos_refuse_another():
+    uniform.SCHEDULES["squared"] = uniform.SCHEDULES["duo"] = lambda t: (1 - 0.9 * t**2, -1.8 * t)
+    for loss in "squared", "duo":
+        fit(f"--loss={loss} --max_steps=2 --out_dir={loss}")
+    assert_close(saved("squared")["model"], saved("duo")["model"], rtol=0, atol=0)
+    with pytest.raises(UserError, match="another noise schedule"):
+        nanodlm.load("demo-tales")

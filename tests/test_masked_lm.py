@@ -161,6 +161,8 @@ def test_before_training_our_masked_loss_is_that_of_transformers(name):
     ids = F.pad(theirs.masked_fill(hit, own.mask_token_id), (1, 0), value=own.cls_token_id)
     source = hub.network("AutoModelForMaskedLM", name)
     their_logits = source(F.pad(ids, (0, 1), value=own.sep_token_id)).logits[:, 1:-1, originals]
-    our_loss, their_loss = (F.cross_entropy(x[hit], ours[hit]) for x in (logits, their_logits))
+    our_loss, their_loss = (
+        F.cross_entropy(x[hit], ours[hit]).item() for x in (logits, their_logits)
+    )
     print(f"{name}: ours {our_loss:.3f}, theirs {their_loss:.3f}")
     assert our_loss == pytest.approx(their_loss, rel=0.1)

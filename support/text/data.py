@@ -23,7 +23,7 @@ from support.text.tokenizer import END, Tokenizer
 FORMAT = 3
 THREADS = os.cpu_count() or 1
 PIECE = 2**15  # the characters in one call of a tokenizer
-GROUP = 2**18  # the characters that one thread takes at a time
+GROUP = 2**18  # the characters that one thread takes; an unfinished cache counts these groups
 HELD_OUT = 0.05  # the share of a corpus that validates
 LAST_WORD_END = re.compile(r".*\S(?=\s+\S)", re.DOTALL)
 

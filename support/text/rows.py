@@ -56,7 +56,7 @@ class Rows:
             self.span -= 2 if layout.pack else 1  # unpacked, a document brings its own end
 
         if layout.pack:
-            self.ends = np.array([len(stream)])
+            self.ends = np.array([len(stream)])  # the whole stream counts as one document
             self.starts = np.arange(0, len(stream) - self.span + 1, self.span)
         else:
             self.ends = document_ends(stream, layout.eos)
@@ -70,7 +70,10 @@ class Rows:
         return len(self.starts)
 
     def read(self, starts: np.ndarray, shifts: Sequence[int] = (0,)) -> Batch:
-        """Read the rows at these starts, each moved on by its shift as far as its document goes."""
+        """Read the rows at these starts. Each moves on by its shift, as far as its document goes.
+
+        A single shift, as by default, applies to every row.
+        """
         layout = self.layout
         ends = self.ends[np.searchsorted(self.ends, starts, "right")]
         last_starts = np.maximum(starts, ends - self.span)
