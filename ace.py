@@ -44,8 +44,9 @@ def direction(pooled: Tensor, repetition: Tensor, share: float = 1 / 3) -> Tenso
 def steer(d: Tensor, ace_lambda: float) -> Callable[[Tensor], Tensor]:
     """Algorithm 1's subtraction, as a feedback hook: the same dose at every position and step.
 
-    For a dose that changes over time, import flow_sc here and return a `flow_sc.Timed` instead:
-        flow_sc.Timed(lambda x_hat, t, step: x_hat - (1 - step / flow_sc.STEPS) * ace_lambda * d)
+    For a dose that changes over time, import flow_sc here and return a `flow_sc.Timed` instead.
+    This one fades as the sampler's time t goes from 0 to 1, whatever the number of steps:
+        flow_sc.Timed(lambda x_hat, t, step: x_hat - (1 - t) * ace_lambda * d)
     """
     return lambda x_hat: x_hat - ace_lambda * d
 

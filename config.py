@@ -336,7 +336,7 @@ class TokenSamplerConfig(PromptSamplerConfig):
     """The flags of a sampler that draws tokens."""
 
     # Sampling.
-    temperature: float = 1.0  # divides the logits wherever a token is drawn; 0 takes the argmax
+    temperature: float = 1.0  # divides the logits; 0, the default for pairs, takes the argmax
     top_p: Annotated[float, Range(above=0, most=1)] = 1.0  # draw from the likeliest this share
 
 

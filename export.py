@@ -4,16 +4,18 @@
     python export.py --ckpt=out/tiny-flow --out=my-flow.pt    one file
 
 An export can be sampled, probed and fine-tuned, but not resumed. It holds no path, no file name and
-no hash of your text: it is built from a list of what may go in.
+no hash of your text: it is built from a list of what may go in. The weights and the vocabulary do
+still reflect that text.
 """
 
 import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from textwrap import indent
+from typing import Literal, get_origin
 
 import families
 from config import AceSamplerConfig, Common, Config, LimitedCount
@@ -41,7 +43,7 @@ class ExportConfig(Common):
     # The export.
     ckpt: str = ""  # a run's folder, a file, a demo or a hub id
     out: str = ""  # a new folder, or a new .pt file
-    direction_samples: LimitedCount = AceSamplerConfig.direction_samples  # for a flow's direction
+    direction_samples: LimitedCount = AceSamplerConfig.direction_samples  # as sample.py will ask
 
 
 def is_on_hub(name: str) -> bool:
@@ -53,13 +55,16 @@ def shared_settings(model: Model) -> Flags:
     """Copy the settings that may be shared. Numbers may be; each text needs a rule of its own."""
     config = model.config
     shared: Flags = {}
-    for name, value in asdict(config).items():
-        if not isinstance(value, str):
+    for field in fields(config):
+        name = field.name
+        value = getattr(config, name)
+        is_a_choice = get_origin(flags.type_of(field)) is Literal  # such as --size=B
+        if is_a_choice or not isinstance(value, str):
             shared[name] = value
         elif name in flags.names_of(Config) or name == "direction":
             shared[name] = ""
-        else:  # a family's choice among options, such as --size=B
-            is_a_word = re.fullmatch(r"\w*", value) and not os.path.exists(value)
+        else:  # a text that a fork added, which must not be a path
+            is_a_word = re.fullmatch(r"[\w-]*", value) and not os.path.exists(value)
             shared[name] = value if is_a_word else ""
 
     shared.update(preset=config.preset, loss=config.loss, device="auto", precision=config.precision)
@@ -199,7 +204,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.say(f"wrote {out}")
     for name in "source_column", "text_column":
         if model.config.source_column and shared.config[name] != asdict(model.config)[name]:
-            cli.say(f"note: your column names are private, so the export's --{name} is generic")
+            renamed = f"the export calls your --{name} {shared.config[name]!r}"
+            cli.say(f"note: for privacy, {renamed}; to read your own tables, give that flag")
 
 
 if __name__ == "__main__":

@@ -80,7 +80,9 @@ def train(run: Run, asked: Config) -> None:
     # Tokenise the text, or open its cache, and hold some rows out for validation.
     _, rows, held_out = run.load_data()
     say(f"training on {len(rows.stream):,} tokens of {config.data}; the run is in {config.out_dir}")
-    if not config.resume:
+    if config.resume:
+        say(f"resuming from step {first_step:,} of --max_steps={config.max_steps}")
+    else:
         run.save(asked, step=0)
     record = log.Log(Path(config.out_dir), first_step, config.vocab_size, config.tensorboard)
 

@@ -42,8 +42,9 @@ def of(settings: Flags) -> type[Model]:
         return FAMILIES[loss]
     if loss in uniform.LOSSES or loss in uniform.SCHEDULES:  # a user added it there
         return uniform.Uniform
-    known = "duo, nelbo, sedd, flow, masked or ar"
-    raise UserError(f"there is no --loss={loss}: choose {known}, or {FORK_REMEDY}")
+    names = [name for name in FAMILIES if " " not in name and FAMILIES[name].TRAINABLE]
+    known = ", ".join(sorted({*names, *uniform.LOSSES, *uniform.SCHEDULES}))
+    raise UserError(f"there is no --loss={loss}: choose one of {known}; or {FORK_REMEDY}")
 
 
 def settings_of(stored: Checkpoint, name: str) -> Config:

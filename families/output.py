@@ -26,6 +26,8 @@ def require_new_files(options: OutputConfig) -> None:
     for flag, name in ("out", options.out), ("gif", options.gif):
         if name and Path(name).exists() and Path(name).stat().st_size:
             raise UserError(f"{name} exists: delete it, or choose another --{flag}")
+    if options.out.lower().endswith((".csv", ".tsv", ".parquet", ".xlsx")):
+        raise UserError("--out writes JSON lines: give a name that ends in .jsonl")
     if options.gif:
         if options.gif == options.out:
             raise UserError("--out and --gif name the same file: choose another for one")

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 import families
 from config import TINY_MASKED_LM, Config
-from families import Model
+from families import Family, Model
 from harness import prepare
 from support import RANK, WORLD, UserError, files, runtime
 from support.cli import say
@@ -100,7 +100,9 @@ def new_run(given: Flags) -> Plan:
         config = family.settings(chosen | {"vocab_size": size, "fit_vocab": False})
 
     if not config.data:
-        raise UserError(f"{config.init_from} does not say what it was trained on: give --data")
+        raise UserError(
+            "an export of private text does not say what it was trained on: give --data"
+        )
     if "batch_size" not in flags:
         config.batch_size += -config.batch_size % WORLD
     config.out_dir = config.out_dir or str(Path("out", folder_name(family, flags, config)))
@@ -141,9 +143,12 @@ def require_fit(family: type[Model], flags: Flags, source: Checkpoint) -> None:
     had = source.config
     if source.ema:
         had = asdict(families.settings_of(source, name))
-        if families.of(had).SCORES != family.SCORES:
-            problem = "SEDD's network gives scores, and the others give logits"
-            raise UserError(f"{problem}: keep {name}'s --loss={had['loss']}, or drop --init_from")
+        source_family = families.of(had)
+        remedy = f"keep {name}'s --loss={had['loss']}, or drop --init_from"
+        if issubclass(source_family, Family) != issubclass(family, Family):
+            raise UserError(f"a flow and a token model have different networks: {remedy}")
+        if source_family.SCORES != family.SCORES:
+            raise UserError(f"SEDD's network gives scores, and the others give logits: {remedy}")
     for setting in sorted(family.Settings.marked("fixed")):
         if setting in flags and setting in had and flags[setting] != had[setting]:
             raise UserError(f"{name} has {setting} {had[setting]}: drop --{setting}")
@@ -177,6 +182,8 @@ def choices_in_file(file: str, given: Flags) -> Flags:
         raise UserError(f"{file} does not hold a run's settings: give a config.json") from None
     if given.get("preset", preset) != preset:
         raise UserError(f"{file} has the {preset} preset: drop --preset, or drop --config")
+    if issubclass(families.of(stored | given), Family) != issubclass(family, Family):
+        raise UserError("a flow and a token model have different flags: drop --loss, or --config")
 
     # A file never says where to write or which code to run.
     for name in "version", "commit", "nanodlm_format", "out_dir", "resume", "fork":
@@ -193,6 +200,10 @@ def choices_in_file(file: str, given: Flags) -> Flags:
         is_recipe = name in family.Settings.marked("fresh") - DATA_SETTINGS
         if is_recipe and family.settings(fewer, pretrained) == whole:
             choices = fewer
+
+    # A tokenizer of the run's own has its size counted again, since --data may be new.
+    if whole.tokenizer != "gpt2" and not source:
+        choices.pop("vocab_size", None)
     return choices
 
 
@@ -263,7 +274,7 @@ def claimed_folder(config: Config) -> AbstractContextManager:
             earlier = sources.load(str(folder), verify=False)
             never_began = earlier.step == 0 and earlier.optimisers
             if not never_began:
-                remedy = "add --resume, or choose another --out_dir"
+                remedy = "choose another --out_dir for a new run, or add --resume to go on"
                 raise UserError(f"{folder / 'ckpt.pt'} exists: {remedy}")
         else:
             for path in folder / "config.json", folder / "log.jsonl":

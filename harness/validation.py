@@ -55,6 +55,7 @@ def answers(model: Model, batch: Batch) -> Row:
     right = sum(text == reference for text, reference in zip(written, references))
     return {
         "exact": right / len(written),
+        "questions": len(written),
         "source": tokenizer.decode(questions[0]),
         "sample": written[0],
         "reference": references[0],
@@ -76,7 +77,7 @@ def report(row: Row) -> str:
 
     lines = [figures]
     if "exact" in row:
-        lines.append(f"  exact match on unseen questions: {row['exact']:.1%}")
+        lines.append(f"  exact match on {row['questions']} unseen questions: {row['exact']:.1%}")
         lines.append(f"  question:  {on_one_line(row['source'])}")
         lines.append(f"  answer:    {on_one_line(row['sample'])}")
         lines.append(f"  reference: {on_one_line(row['reference'])}")

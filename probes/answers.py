@@ -41,7 +41,7 @@ def answered(lab: Lab, model: Model, pairs: list[Pair], **changes: object) -> li
 
 
 def exact_match(model: Model, pairs: list[Pair], samples: list[Sample]) -> Row:
-    """Count the answers that equal their reference, or the reference as the tokenizer spells it."""
+    """Return the share of answers that equal their reference, as the tokenizer can spell it."""
     right = 0
     for (_, reference), sample in zip(pairs, samples):
         accepted = {reference}
@@ -107,6 +107,7 @@ ACE_FLAGS = {"ace_lambda", "ace_scale", "direction"}
 def task(lab: Lab, model: Model) -> Rows:
     """How many of the questions in --sources does a model answer exactly, in how many passes?
 
+    --sources is a table that also holds the right answers. A token model answers at temperature 0.
     A flow gets a second row, a control in which it ignores the question.
     """
     pairs = test_pairs(lab, model)

@@ -66,7 +66,7 @@ def parse(argv: Sequence[str] | None) -> Flags:
             parser.add_argument(name, nargs="?", const=True, action="append")
     parsed, strays = parser.parse_known_args(words)
     if strays:
-        raise UserError(f"{strays[0]} is not a flag: write --name=value (--help lists them)")
+        raise UserError(f"{strays[0]} is not a flag: write --name=value, or --name='two words'")
 
     given = {}
     for name, values in vars(parsed).items():
@@ -85,6 +85,11 @@ def marks_of(field: Field) -> tuple[object, ...]:
     if get_origin(field.type) is Annotated:
         return get_args(field.type)[1:]
     return ()
+
+
+def type_of(field: Field) -> Any:
+    """Return a field's type without those marks."""
+    return get_args(field.type)[0] if marks_of(field) else field.type
 
 
 def typed(given: Flags, settings: "type[DataclassInstance]", owner: str = "this command") -> Flags:
@@ -108,10 +113,8 @@ def split(given: Flags, settings: type[Settings]) -> tuple[Settings, Flags]:
 
 def field_value(field: Field, value: Any) -> object:
     """Convert one value to its field's type, and check its range."""
-    marks = marks_of(field)
-    kind: Any = get_args(field.type)[0] if marks else field.type
-
-    if VERBATIM in marks:
+    kind = type_of(field)
+    if VERBATIM in marks_of(field):
         if isinstance(value, bool | int | float | None):
             raise UserError(f"--{field.name}={value}: give a text")
         return value if isinstance(value, str) else list(value)  # the library takes several

@@ -24,7 +24,7 @@ MAINS = {"train": train.main, "sample": sample.main, "probe": probe.main, "bench
         ("train --ctr=1", "--ctr does not apply"),
         ("train stray", "stray is not a flag"),
         ("train --loss=flow --ctr_lambda=0.02", "--ctr_lambda does not apply to --loss=flow"),
-        ("train --loss=mine", "no --loss=mine: choose duo, nelbo, sedd"),
+        ("train --loss=mine", "no --loss=mine: choose one of ar, "),
         ("train --ctr_lambda=-1", "must be 0 or more"),
         ("train --ctr_lambda=nan", "finite"),
         ("train --max_steps=0", "above 0"),

@@ -159,3 +159,23 @@ def test_the_card_names_the_base_model_and_its_licence(runs, monkeypatch):
     export.main(["--ckpt=tuned.pt", "--out=hf"])
     metadata = huggingface_hub.metadata_load("hf/README.md")
     assert (metadata["base_model"], metadata["license"]) == ("some/model", "apache-2.0")
+
+
+def test_a_choice_is_kept_whatever_the_folder_holds(runs):
+    Path("table").mkdir()
+    export.main([f"--ckpt={runs['flow']}", "--out=a.pt", "--direction_samples=6"])
+    assert nanodlm.load("a.pt").config.encoder == "table"
+
+
+def test_a_hub_data_set_may_be_private(runs):
+    run = saved(runs["duo"])
+    torch.save(run | {"config": run["config"] | {"data": "acme/patients"}}, "run.pt")
+    export.main(["--ckpt=run.pt", "--out=a.pt"])
+    assert b"patients" not in Path("a.pt").read_bytes() and not nanodlm.load("a.pt").stored.tokens
+
+
+def test_our_own_export_is_no_pretrained_model(runs):
+    export.main([f"--ckpt={runs['duo']}", "--out=first"])
+    fit("--init_from=first --max_steps=1 --out_dir=tuned")
+    export.main(["--ckpt=tuned", "--out=second"])
+    assert "made from" not in Path("second/README.md").read_text()

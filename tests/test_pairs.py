@@ -174,8 +174,20 @@ def test_a_file_of_questions_gets_an_answer_for_each_line_or_row(reversers):
         sample.main([f"--ckpt={reversers}/ar", f"--sources={name}", f"--out={name}.jsonl"])
         answers = [(row["source"], row["text"]) for row in rows_of(f"{name}.jsonl")]
         assert answers == [("123", "321"), ("", ""), ("456", "654")]
-    with pytest.raises(ValueError, match="fills the model's row of 9: shorten it"):
+    with pytest.raises(ValueError, match="'1234567' leaves no room for an answer"):
         sample.main([f"--ckpt={reversers}/ar", "--prompt=1234567"])
+
+
+def test_a_question_that_crowds_out_its_answer_is_reported(reversers, capsys):
+    sample.main([f"--ckpt={reversers}/ar", "--prompt=123"])
+    assert "may be cut" not in capsys.readouterr().err
+    sample.main([f"--ckpt={reversers}/ar", "--prompt=12345"])
+    assert "may be cut" in capsys.readouterr().err
+
+
+def test_answers_are_not_written_as_json_into_a_csv(reversers):
+    with pytest.raises(ValueError, match="ends in .jsonl"):
+        sample.main([f"--ckpt={reversers}/ar", "--prompt=123", "--out=answers.csv"])
 
 
 @pytest.mark.parametrize("start", ["gpt2", "masked LM"])

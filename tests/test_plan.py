@@ -17,7 +17,7 @@ def test_runs_never_overwrite_each_other_nor_a_users_files():
     fit("--max_steps=1")
     fit("--max_steps=1 --ctr_lambda=0.02")
     assert len(list(Path("out").glob("*/ckpt.pt"))) == 2
-    with pytest.raises(ValueError, match="exists: add --resume"):
+    with pytest.raises(ValueError, match="exists: choose another --out_dir for a new run, or add"):
         fit("--max_steps=1")
     for name in "config.json", "log.jsonl":
         Path(name[0]).mkdir()
@@ -63,8 +63,6 @@ def test_a_fine_tune_starts_from_any_family_of_the_same_shape(runs, loss):
 def test_a_fine_tune_refuses_another_shape(runs):
     with pytest.raises(ValueError, match="has width 16"):
         train.main([f"--init_from={runs['duo']}", "--width=32"])
-    with pytest.raises(ValueError, match="a duo model, lacks the weight"):
-        train.main([f"--init_from={runs['duo']}", "--loss=flow", "--encoder=table"])
 
 
 def test_a_fine_tune_that_leaves_ctr_reg_behind_says_so(capsys):
@@ -135,3 +133,18 @@ def test_a_flag_that_happens_to_change_nothing_is_accepted(flags):
     Path("a.fasta").write_text("".join(f">{n}\n{letters(40, seed=n)}\n" for n in range(60)))
     fit(f"{flags} --max_steps=1 --out_dir=run")
     assert saved("run")["step"] == 1
+
+
+def test_a_config_file_takes_new_data_with_another_alphabet():
+    Path("a.txt").write_text("abc " * 900)
+    Path("b.txt").write_text("uvwxyz " * 900)
+    flags = "--preset=tiny --tokenizer=chars --max_steps=1 --eval_size=0 --data=a.txt --out_dir=a"
+    train.main(flags.split())
+    config = plan.planned(parse(["--config=a/config.json", "--data=b.txt"])).config
+    assert config.vocab_size == len("uvwxyz ") + 1
+
+
+def test_a_flow_takes_neither_the_weights_nor_the_settings_of_a_token_model(runs):
+    for flag in f"--init_from={runs['duo']}", f"--config={runs['duo']}/config.json":
+        with pytest.raises(ValueError, match="a flow and a token model have different"):
+            train.main([flag, "--loss=flow"])

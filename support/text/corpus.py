@@ -40,10 +40,13 @@ def hub_set(name: str, column: str = "text") -> hub_data.DataSet | None:
 
 
 def is_public(names: str) -> bool:
-    """Tell whether a run's --data holds only our shipped texts and hub data sets."""
+    """Tell whether a run's --data holds only our shipped texts and the data sets that we name.
+
+    Any other set on the hub may be private.
+    """
     for name in names.split(","):
         is_shipped = name in SHIPPED or name == "fables"
-        if not is_shipped and (os.path.exists(name) or hub_set(name) is None):
+        if not is_shipped and (os.path.exists(name) or name not in hub_data.NAMED):
             return False
     return True
 

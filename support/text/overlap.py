@@ -33,7 +33,7 @@ class Trained(TypedDict):
     count: int
     digest: str  # of the whole stream
     opening: str  # a digest of its first tokens
-    public: NotRequired[bool]  # whether it is a shipped text or a hub data set
+    public: NotRequired[bool]  # whether it is a shipped text or one of the papers' data sets
     records: NotRequired[Tensor]  # for pairs, the sources alone
     passages: NotRequired[Tensor]
     templates: NotRequired[Tensor]

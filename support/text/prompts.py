@@ -184,8 +184,11 @@ class Question(Template):
             say_once(f"note: sources are cut to the model's {layout.source_length} tokens")
         self.start = len(pairs.opening(self.source, layout))
         if self.start >= layout.length:
-            problem = f"has {len(self.source)} tokens, and fills the model's row of {layout.length}"
-            raise UserError(f"the source {text!r:.40} {problem}: shorten it")
+            problem = f"leaves no room for an answer in the model's --length={layout.length}"
+            raise UserError(f"the question {str(text)[:40]!r} {problem}: shorten it")
+        if self.start + layout.answer_length > layout.length:
+            problem = "a long question leaves less room than the longest training answer needs"
+            say_once(f"note: {problem}, so answers may be cut; train with a larger --length")
         x, _, given = pairs.laid_out([(self.source, [])], layout)
         assert given is not None
         self.tokens = x.masked_fill(~given, BLANK)[0].tolist()

@@ -31,7 +31,9 @@ def load(name: str, verify: bool = True) -> Checkpoint:
     released.refuse_jax(name)
     if path.exists():
         stored = from_folder(name, path)
-        stored.base_model = stored.base_model or str(path.resolve())
+        is_our_export = "nanodlm_format" in description_in(path if path.is_dir() else path.parent)
+        if not is_our_export:
+            stored.base_model = str(path.resolve())
     else:
         stored = from_hub(name)
         stored.base_model = name
