@@ -145,9 +145,8 @@ def training_cases(bench: Bench, loss: str) -> tuple[Case, Case]:
 
     def all_logits_at_once() -> Tensor:
         logits = eager.net.head(eager.features_of(noisy))
-        return eager.token_loss(logits, noisy.x, noisy.z, noisy.alpha, noisy.dalpha, noisy.t)[
-            0
-        ].mean()
+        losses = eager.token_loss(logits, noisy.x, noisy.z, noisy.alpha, noisy.dalpha, noisy.t)
+        return losses[0].mean()
 
     ours = bench.with_backward(lambda: run.model(noisy)["loss"])
     return ours, bench.with_backward(all_logits_at_once)

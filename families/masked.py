@@ -51,9 +51,9 @@ class Noisy(NamedTuple):
 
 @dataclass
 class MaskedSamplerConfig(TokenSamplerConfig):
-    # Which masks open first.
+    # Which tokens are unmasked first.
     order: Literal["random", "confidence", "margin", "entropy"] = "random"  # for pairs, confidence
-    entropy_bound: float | None = None  # open at once as many as this bound, in nats, allows
+    entropy_bound: float | None = None  # unmask as many at once as this bound, in nats, allows
 
 
 class Masked(Family):
@@ -107,31 +107,31 @@ class Masked(Family):
     def generate(
         self, s: MaskedSamplerConfig, indices: range, feedback: None = None
     ) -> Iterator[Tensor]:
-        """Start from masks, and yield the tokens after each step has opened some."""
+        """Start from masks, and yield the tokens after each step has unmasked some."""
         generators = [runtime.seeded(s.seed, index) for index in indices]
         z = self.templates(s, indices)
         if s.order == "random" and s.entropy_bound is None:
-            return self.open_at_random(s, z, generators)
-        return self.open_in_order(s, z, generators)
+            return self.unmask_at_random(s, z, generators)
+        return self.unmask_in_order(s, z, generators)
 
-    def open_at_random(
+    def unmask_at_random(
         self, s: MaskedSamplerConfig, z: Tensor, generators: list[Generator]
     ) -> Iterator[Tensor]:
-        """Reverse the noise exactly. The network runs only on the rows where a mask opens."""
+        """Reverse the noise exactly. The network runs only on the rows where a mask is filled."""
         alphas, _ = self.schedule(torch.linspace(1, 0, self.total_steps(s) + 1).double())
         for alpha_t, alpha_s in pairwise(alphas):
             u, quantiles = usdm.uniforms(generators, 2, z.shape[1]).unbind(1)
-            opening = (z == MASK) & (u < (alpha_s - alpha_t) / (1 - alpha_t))
-            rows = opening.any(1)
+            filling = (z == MASK) & (u < (alpha_s - alpha_t) / (1 - alpha_t))
+            rows = filling.any(1)
             if rows.any():
-                features = self.infer(*self.shown(z[rows]))[opening[rows]]
-                z = z.masked_scatter(opening, drawn(self.head(features), s, quantiles[opening]))
+                features = self.infer(*self.shown(z[rows]))[filling[rows]]
+                z = z.masked_scatter(filling, drawn(self.head(features), s, quantiles[filling]))
             yield z
 
-    def open_in_order(
+    def unmask_in_order(
         self, s: MaskedSamplerConfig, z: Tensor, generators: list[Generator]
     ) -> Iterator[Tensor]:
-        """Open the masks that the network is surest of first. See confidence.py."""
+        """Fill the masks that the network is surest of first. See confidence.py."""
         for steps_left in range(self.total_steps(s), 0, -1):
             u, quantiles = usdm.uniforms(generators, 2, z.shape[1]).unbind(1)
             rows = (z == MASK).any(1)  # a finished row needs no more passes
@@ -147,15 +147,15 @@ class Masked(Family):
                 else:
                     sureness = self.each_token(SURENESS[s.order], features, where=where).cpu()
 
-                # Open enough to finish on time, and more if the entropy bound allows.
+                # Fill enough to finish on time, and more if the entropy bound allows.
                 count = (masks.sum(1) / steps_left).ceil()
                 chosen = confidence.surest(sureness, masks, count)
                 if s.entropy_bound is not None:
                     chosen |= confidence.within_bound(entropy, masks, s.entropy_bound, sureness)
-                opening = torch.zeros_like(z, dtype=torch.bool)
-                opening[rows] = chosen
+                filling = torch.zeros_like(z, dtype=torch.bool)
+                filling[rows] = chosen
                 logits = self.head(features[chosen])
-                z = z.masked_scatter(opening, drawn(logits, s, quantiles[opening]))
+                z = z.masked_scatter(filling, drawn(logits, s, quantiles[filling]))
             yield z
 
 
