@@ -9,6 +9,7 @@ python probe.py churn --keep_bonus=2 --num_samples=64 --out_dir=$D
 python probe.py window --num_samples=100 --scorer=distilbert/distilgpt2 --out_dir=$D
 python probe.py samplers --num_samples=64 --precision=bf16 --scorer=distilbert/distilgpt2 --out_dir=$D
 python probe.py curves --ckpt=out/families/uniform,out/families/uniform-ctr --out_dir=$D
+[ -e $D/sudoku.gif ] || python examples/sudoku.py --gif=$D/sudoku.gif
 
 python - <<'PY'
 from pathlib import Path
