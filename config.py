@@ -337,7 +337,7 @@ class TokenSamplerConfig(PromptSamplerConfig):
 
     # Sampling.
     temperature: float = 1.0  # divides the logits; 0, the default for pairs, takes the argmax
-    top_p: Annotated[float, Range(above=0, most=1)] = 1.0  # draw from the likeliest this share
+    top_p: Annotated[float, Range(above=0, most=1)] = 1.0  # nucleus sampling; 1 turns it off
 
 
 @dataclass

@@ -11,6 +11,7 @@ still reflect that text.
 import json
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -43,7 +44,7 @@ class ExportConfig(Common):
     # The export.
     ckpt: str = ""  # a run's folder, a file, a demo or a hub id
     out: str = ""  # a new folder, or a new .pt file
-    direction_samples: LimitedCount = AceSamplerConfig.direction_samples  # as sample.py will ask
+    direction_samples: LimitedCount = AceSamplerConfig.direction_samples  # to find ACE's direction
 
 
 def is_on_hub(name: str) -> bool:
@@ -149,7 +150,8 @@ def bound_sentence(model: Model) -> str:
     except (UserError, OSError):
         return ""
     bits = model.evaluate(held_out, step=0, draws=4)["bits_per_byte"]
-    return f"Its bound is {bits:.3f} bits per byte, on {len(held_out.counts)} held-out rows."
+    rows = f"a sample of {len(held_out.counts)} held-out rows"
+    return f"On {rows}, its negative log-likelihood is at most {bits:.3f} bits per byte."
 
 
 def card(model: Model, shared: Checkpoint) -> str:
@@ -174,6 +176,7 @@ def card(model: Model, shared: Checkpoint) -> str:
         'model = nanodlm.load("OWNER/NAME")  # the id of this model on the hub, or its folder',
         f"print(model.sample({keywords})[0].text)",
     ]
+    paragraphs.append("To use it, run `pip install .` in a clone of nanoDLM, and then:")
     paragraphs.append(indent("\n".join(code), "    "))
     paragraphs += ["Its settings:", indent(json.dumps(shared.config, indent=1), "    ")]
     body = "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
@@ -202,10 +205,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder.write(out, shared, model.tokenizer.pieces, card(model, shared))
 
     cli.say(f"wrote {out}")
-    for name in "source_column", "text_column":
-        if model.config.source_column and shared.config[name] != asdict(model.config)[name]:
-            renamed = f"the export calls your --{name} {shared.config[name]!r}"
-            cli.say(f"note: for privacy, {renamed}; to read your own tables, give that flag")
+    source, answer = model.config.source_column, model.config.text_column
+    exported_columns = shared.config["source_column"], shared.config["text_column"]
+    if source and exported_columns != (source, answer):
+        columns = shlex.join([f"--source_column={source}", f"--text_column={answer}"])
+        cli.say("note: for privacy, the export does not hold the names of your columns")
+        cli.say(f"to score it on your own table, give probe.py {columns}")
 
 
 if __name__ == "__main__":

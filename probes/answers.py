@@ -16,6 +16,7 @@ from support.text import overlap, prompts
 from support.text.corpus import Corpus
 
 Pair = tuple[str, str]  # a question, and its reference answer
+MISTAKES_SHOWN = 5
 
 
 def test_pairs(lab: Lab, model: Model) -> list[Pair]:
@@ -40,16 +41,27 @@ def answered(lab: Lab, model: Model, pairs: list[Pair], **changes: object) -> li
     return lab.samples(model, None, **changes, sources="", prompt=questions, num_samples=len(pairs))
 
 
+def is_exact(model: Model, answer: str, reference: str) -> bool:
+    """Tell whether an answer equals its reference, as the tokenizer can spell it."""
+    accepted = {reference}
+    if not model.tokenizer.lossless:  # an uncased model, for one, cannot write a capital
+        (ids,) = model.tokenizer.encode([reference])
+        if model.tokenizer.unknown not in ids:
+            accepted.add(model.tokenizer.decode(ids).strip())
+    return answer.strip() in accepted
+
+
+def mistakes(model: Model, pairs: list[Pair], samples: list[Sample]) -> list[str]:
+    """Describe each wrong answer in one line."""
+    lines = []
+    for (question, reference), sample in zip(pairs, samples):
+        if not is_exact(model, sample.text, reference):
+            lines.append(f"{question!r} got {sample.text!r}, not {reference!r}")
+    return lines
+
+
 def exact_match(model: Model, pairs: list[Pair], samples: list[Sample]) -> Row:
-    """Return the share of answers that equal their reference, as the tokenizer can spell it."""
-    right = 0
-    for (_, reference), sample in zip(pairs, samples):
-        accepted = {reference}
-        if not model.tokenizer.lossless:  # an uncased model, for one, cannot write a capital
-            (ids,) = model.tokenizer.encode([reference])
-            if model.tokenizer.unknown not in ids:
-                accepted.add(model.tokenizer.decode(ids).strip())
-        right += sample.text.strip() in accepted
+    right = len(pairs) - len(mistakes(model, pairs, samples))
     return metrics.proportion("exact", right, len(pairs))
 
 
@@ -107,7 +119,8 @@ ACE_FLAGS = {"ace_lambda", "ace_scale", "direction"}
 def task(lab: Lab, model: Model) -> Rows:
     """How many of the questions in --sources does a model answer exactly, in how many passes?
 
-    --sources is a table that also holds the right answers. A token model answers at temperature 0.
+    --sources is a table that holds the questions in --source_column, and the right answers in
+    --text_column. The first few wrong answers are printed. A token model answers at temperature 0.
     A flow gets a second row, a control in which it ignores the question.
     """
     pairs = test_pairs(lab, model)
@@ -118,6 +131,9 @@ def task(lab: Lab, model: Model) -> Rows:
 
     for name, changes in runs.items():
         samples = answered(lab, model, pairs, **changes)
+        if not changes:  # the control's mistakes would tell nothing
+            for mistake in mistakes(model, pairs, samples)[:MISTAKES_SHOWN]:
+                cli.say(f"{model.name} was wrong: {mistake}")
         row = {"run": name, "n": len(pairs), "trained_on": count_trained_on(model, pairs)}
         row |= exact_match(model, pairs, samples)
         row["passes"] = fmean(sample.passes for sample in samples)

@@ -183,7 +183,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
         with files.writing(path), FileLock(path.with_suffix(".lock")):
             rows = files.read_rows(path)
             files.write_rows(path, rows)  # this drops a line that was cut short
-            label = cli.printable(f"{model.name} {changes or ''}")[:50]
+            label = cli.printable(f"sampling {model.name}")
             feedback = rule.hook_for if rule else None
             for new in sampling.samples(model, s, feedback, start=len(rows), label=label):
                 as_list = None if new.pooled is None else new.pooled.tolist()

@@ -12,12 +12,12 @@ class ProbeConfig(Common):
     # The experiment.
     ckpt: str = ""  # checkpoints, with commas; by default the demos
     sweep: str = ""  # the values that the probe varies, with commas, in place of the paper's
-    num_samples: Count = 0  # for each row: 200; 1,000 for a large flow; every one of --sources
+    num_samples: Count = 0  # by default 200, 1,000 for a large flow, or all of --sources
     out_dir: str = "out/probes"  # where NAME.jsonl, NAME.png and NAME.settings.json go
 
     # Real text.
     data: str = ""  # real text, several with commas; by default what the model was trained on
-    text_column: str = ""  # its column in a table; by default text, or for pairs the run's own
+    text_column: str = ""  # the column of text, or of answers; by default text, or the run's own
     max_docs: int | None = None  # read only this many documents of --data; score reads 5,000
     eval_size: Count = 0  # rows from each corpus: 512, or 64 for a large network on a CPU
     texts: str = ""  # the files or folders to score, with commas; each row or line is a text

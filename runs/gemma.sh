@@ -28,6 +28,7 @@ draw() { # a model, a name for the setting, and its flags
 for greedy in 1 2 8; do draw ctr-reg greedy-$greedy --greedy_steps=$greedy; done
 draw ctr-reg greedy-8-cold --greedy_steps=8 --temperature=0.7
 for model in cross-entropy self-conditioned; do
+  draw $model 1.6-to-1.4 --t_max=1.6 --t_min=1.4
   draw $model 1.2-to-1.0 --t_max=1.2 --t_min=1.0
   draw $model 1.0-to-0.8 --t_max=1.0 --t_min=0.8
   draw $model 0.8-to-0.4

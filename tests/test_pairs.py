@@ -1,6 +1,8 @@
 """Questions and answers, for every kind of token model."""
 
 import random
+import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from torch.testing import assert_close
 import export
 import metrics
 import nanodlm
+import probe
 import sample
 import train
 from families import likelihood
@@ -151,13 +154,33 @@ def reversers(tmp_path_factory):
     return folder
 
 
-def test_every_family_learns_the_task_and_none_can_without_the_question(reversers, monkeypatch):
+def test_every_family_learns_the_task_and_none_can_without_the_question(
+    reversers, monkeypatch, capsys
+):
     monkeypatch.setitem(sys.modules, "rouge_score.rouge_scorer", None)  # exact needs no extra
     names = ",".join(str(reversers / name) for name in ("duo", "masked", "ar", "shuffled"))
     *learnt, shuffled = probed(f"task --ckpt={names} --sources={reversers}/test.jsonl")
     for row in learnt:
         assert row["exact"] > 0.9 and row["passes"] <= 4 and row["trained_on"] == 0
     assert shuffled["exact_ci"][0] < 0.01 and shuffled["exact"] < 0.05
+
+    # The first wrong answers are shown, each beside its question and its reference.
+    shown = re.findall(
+        r"shuffled was wrong: '(.*)' got '(.*)', not '(.*)'", capsys.readouterr().err
+    )
+    assert len(shown) == 5
+    assert all(answer != reference == question[::-1] for question, answer, reference in shown)
+
+
+def test_an_export_that_drops_the_columns_names_prints_the_flags_that_score_it(capsys):
+    write("own.jsonl", [{"My Sum": f"{n}+1", "It's": str(n + 1)} for n in range(200)])
+    columns = ["--source_column=My Sum", "--text_column=It's"]
+    tiny_run = "--preset=tiny --tokenizer=chars --length=16 --width=16 --depth=1 --max_steps=1"
+    train.main([*tiny_run.split(), *columns, "--data=own.jsonl", "--out_dir=run"])
+    export.main(["--ckpt=run", "--out=hf"])
+    printed = shlex.split(capsys.readouterr().err.rpartition("give probe.py")[2])
+    probe.main(["task", "--ckpt=hf", "--sources=own.jsonl", "--num_samples=3", *printed])
+    assert rows_of("out/probes/task.jsonl")[0]["n"] == 3
 
 
 def test_budgets_takes_families_together_and_counts_the_passes_made(reversers):

@@ -32,5 +32,5 @@ def test_characters_are_the_true_alphabet_and_travel_with_the_weights():
     fit("--tokenizer=chars --max_steps=1 --out_dir=run", data="a.txt")
     model = nanodlm.load("run")
     assert model.config.vocab_size == 4 and model.sample(prompt="é", steps=2)[0].text[0] == "é"
-    with pytest.raises(ValueError, match="had no 'z'"):
-        model.nll("z")
+    with pytest.raises(ValueError, match="had no 'z', which is in 'abz'"):
+        model.nll(["ab", "abz"])

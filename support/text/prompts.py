@@ -187,8 +187,9 @@ class Question(Template):
             problem = f"leaves no room for an answer in the model's --length={layout.length}"
             raise UserError(f"the question {str(text)[:40]!r} {problem}: shorten it")
         if self.start + layout.answer_length > layout.length:
-            problem = "a long question leaves less room than the longest training answer needs"
-            say_once(f"note: {problem}, so answers may be cut; train with a larger --length")
+            room = layout.length - layout.answer_length - (self.start - len(self.source))
+            problem = f"the answer to a question of over {room} tokens may be cut"
+            say_once(f"note: {problem}; train with a larger --length")
         x, _, given = pairs.laid_out([(self.source, [])], layout)
         assert given is not None
         self.tokens = x.masked_fill(~given, BLANK)[0].tolist()

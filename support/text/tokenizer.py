@@ -162,5 +162,9 @@ class Characters(Fitted):
     def encode(self, texts: list[str]) -> list[list[int]]:
         for character in sorted(set().union(*texts)):
             if character.encode() not in self.ids:
-                raise UserError(f"the training text had no {character!r}: leave that character out")
+                text = next(text for text in texts if character in text)
+                at = text.index(character)
+                passage = text[max(0, at - 30) : at + 30]
+                problem = f"the training text had no {character!r}, which is in {passage!r}"
+                raise UserError(f"{problem}: leave it out, or train without --tokenizer=chars")
         return [[self.ids[character.encode()] for character in text] for text in texts]
