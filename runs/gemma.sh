@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# DiffusionGemma's recipe against both papers. It takes about 80 minutes on one core.
+# DiffusionGemma's recipe against both papers. It takes about 100 minutes on one core.
 # See docs/results.md. Rerun it to go on.
 set -euo pipefail
 D=out/gemma FORK=--fork=examples/diffusion_gemma.py
@@ -25,7 +25,8 @@ draw() { # a model, a name for the setting, and its flags
   [ -e "$D/$1/$2.jsonl" ] || python sample.py $FORK --ckpt="$D/$1" --num_samples=32 --steps=32 \
     --out="$D/$1/$2.jsonl" "${@:3}" > /dev/null
 }
-for greedy in 1 2 8; do draw ctr-reg greedy-$greedy --greedy_steps=$greedy; done
+draw ctr-reg greedy-2-hot --greedy_steps=2 --temperature=1.3
+for greedy in 0 1 2 8; do draw ctr-reg greedy-$greedy --greedy_steps=$greedy; done
 draw ctr-reg greedy-8-cold --greedy_steps=8 --temperature=0.7
 for model in cross-entropy self-conditioned; do
   draw $model 1.6-to-1.4 --t_max=1.6 --t_min=1.4
