@@ -194,7 +194,7 @@ class FlowConfig(Config):
 
     # ACE.
     ace_scale: float = 1.0  # multiplies sample.py's --ace_lambda, to allow for small latents
-    attractor_weight: Fresh[float] = 0.0  # the anti-attractor fine-tune's; the paper uses 7
+    attractor_weight: Fresh[float] = 0.0  # the anti-attractor penalty's weight; the paper uses 7
     direction: Fresh[str] = ""  # a file with the direction to penalise; by default it is found
     pool_padding: Fresh[bool] = False  # the anti-attractor penalty counts padding too
 

@@ -92,10 +92,10 @@ class Block(masked.Masked):
         step_of = rank * steps // is_masked.sum(1, keepdim=True).clamp(min=1)
 
         for step in range(steps):
-            opening = is_masked & (step_of == step)
-            if opening.any():
-                logits = self.head(self.features(self.infer, z, z)[opening])
-                z = z.masked_scatter(opening, masked.drawn(logits, s, quantiles[opening]))
+            filling = is_masked & (step_of == step)
+            if filling.any():
+                logits = self.head(self.features(self.infer, z, z)[filling])
+                z = z.masked_scatter(filling, masked.drawn(logits, s, quantiles[filling]))
             yield z
 
 

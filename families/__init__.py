@@ -40,17 +40,21 @@ def of(settings: Flags) -> type[Model]:
         return FAMILIES[f"{loss} on pairs"]
     if loss in FAMILIES:
         return FAMILIES[loss]
-    if loss in uniform.LOSSES or loss in uniform.SCHEDULES:  # a user added it there
+    if loss in uniform.loss_names():  # a user added it there
         return uniform.Uniform
-    names = [name for name in FAMILIES if " " not in name and FAMILIES[name].TRAINABLE]
-    known = ", ".join(sorted({*names, *uniform.LOSSES, *uniform.SCHEDULES}))
+
+    names = uniform.loss_names()
+    for name, family in FAMILIES.items():
+        if family.TRAINABLE and " " not in name:  # nobody types a name such as "flow on pairs"
+            names.add(name)
+    known = ", ".join(sorted(names))
     raise UserError(f"there is no --loss={loss}: choose one of {known}; or {FORK_REMEDY}")
 
 
 def settings_of(stored: Checkpoint, name: str) -> Config:
     """Read a checkpoint's settings, or refuse it if this code would open it as another model."""
     loss = stored.config["loss"]
-    if loss not in {*FAMILIES, *uniform.LOSSES, *uniform.SCHEDULES}:
+    if loss not in FAMILIES and loss not in uniform.loss_names():
         raise UserError(f"{name} was trained with --loss={loss}, which is missing: {FORK_REMEDY}")
     family = of(stored.config)
     if stored.family and stored.family != family.KIND:

@@ -145,8 +145,10 @@ class Family(Model):
             where = where & ~self.given
 
         wanted = [arg.expand(shape)[where] for arg in args]
-        chunks = head.chunks(features[where], *wanted)
-        values = torch.cat([loss(self.head(rows), *rest) for rows, *rest in chunks])
+        parts = []
+        for chunk, *chunk_args in head.chunks(features[where], *wanted):
+            parts.append(loss(self.head(chunk), *chunk_args))
+        values = torch.cat(parts)
         return values.new_zeros(shape).masked_scatter(where, values)
 
     def token_nll(self, x: Tensor, z: Tensor, t: Tensor) -> Tensor:

@@ -49,6 +49,11 @@ SCHEDULES: dict[str, usdm.Schedule] = {
 POLISH_ALPHA = 0.98  # the corrector tells the network that the text is nearly clean
 
 
+def loss_names() -> set[str]:
+    """Return the names in those two tables, with any that a fork has added."""
+    return set(LOSSES) | set(SCHEDULES)
+
+
 class Tokens(NamedTuple):
     """What a loss is given beside the logits (N, K) of N positions. Each field is (N,)."""
 

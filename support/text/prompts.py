@@ -55,7 +55,10 @@ class Template:
                 written = written[:-1]
         else:
             written = until_end(written, layout.eos)
-            row = [layout.eos, *row[1:start], *written, layout.eos] if layout.framed else written
+            if layout.framed:
+                row = [layout.eos, *row[1:start], *written, layout.eos]
+            else:
+                row = written
         return self.tokenizer.decode(written, layout.separator, opening), row
 
 
