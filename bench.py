@@ -188,15 +188,16 @@ def on_every_row(model: elf.Flow, batch: elf.Noisy) -> Tensor:
 
 def flow(bench: Bench) -> Iterator[str]:
     """Time the flow's training pass. Both forms are eager, so the ratio is the method's alone."""
-    rows = 5 * math.ceil(bench.batch_size / 5)  # whole fives hold the three roles in proportion
+    # `flow_sc.assign_roles` gives the rows three jobs, in the proportion 2 : 2 : 1.
+    rows = 5 * math.ceil(bench.batch_size / 5)
     run, batch = bench.set_up("flow", rows, compile=False)
     model = run.model
     (part,) = model.micro_batches(model.corrupt(batch.x, batch.mask, step=0), batch, count=1)
     noisy = part.noisy
     assert isinstance(model, elf.Flow) and isinstance(noisy, elf.Noisy)
     ours = bench.with_backward(lambda: model(noisy)["loss"])
-    plain = bench.with_backward(lambda: on_every_row(model, noisy))
-    yield compared("training the flow", bench.race(ours, plain))
+    baseline = bench.with_backward(lambda: on_every_row(model, noisy))
+    yield compared("training the flow", bench.race(ours, baseline))
 
 
 PARTS = {"sampling": sampling, "training": training, "flow": flow}

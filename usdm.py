@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-Schedule = Callable[[Tensor], tuple[Tensor, Tensor]]  # t -> alpha, dalpha
+# A schedule maps t to alpha, which falls from 1 to just above 0, and to dalpha, its derivative.
+Schedule = Callable[[Tensor], tuple[Tensor, Tensor]]
 Trunk = Callable[[Tensor, Tensor], Tensor]  # z (B, L), sigma = -log alpha (B,) -> (B, L, d)
 Head = Callable[[Tensor], Tensor]  # features (N, d) -> logits or log-scores (N, K)
 
@@ -27,7 +28,7 @@ LAZY = True  # whether `lazy_step` may skip the positions that Eq. 4 cannot move
 
 
 def log_linear(t: Tensor) -> tuple[Tensor, Tensor]:
-    """The schedule of the NELBO and DUO models."""
+    """The schedule of the NELBO and DUO models. The 0.999 keeps -log alpha finite at t = 1."""
     return 1 - 0.999 * t, torch.full_like(t, -0.999)
 
 

@@ -15,6 +15,9 @@ import os
 import pkgutil
 from dataclasses import asdict
 
+import torch
+
+import usdm
 from config import Config
 from families import uniform
 from families.base import FAMILIES, Model
@@ -75,6 +78,21 @@ def require_same_schedule(model: Model, name: str) -> None:
     for stored, current in zip(model.stored.schedule, model.schedule_values()):
         if abs(stored - current) > 1e-6:
             raise UserError(f"{name} was trained with another noise schedule: {FORK_REMEDY}")
+
+
+def require_true_slope(model: Family) -> None:
+    """Refuse a schedule whose slope is not alpha's. It scales the bound, which would be false."""
+    times = torch.linspace(usdm.T_MIN, 1, 4097, dtype=torch.float64)
+    alpha, _ = model.schedule(times)
+    _, slope = model.schedule((times[:-1] + times[1:]) / 2)
+
+    # The slope, added up over the small intervals, must retrace alpha.
+    retraced = alpha[0] + (slope * times.diff()).cumsum(0)
+    if not (retraced - alpha[1:]).abs().max() < 0.01:
+        raise UserError(
+            f"the schedule of --loss={model.config.loss} has the wrong slope: "
+            "return alpha, and then its derivative with respect to t"
+        )
 
 
 def load(name: str | os.PathLike, device: str = "auto", precision: str = "auto") -> Model:

@@ -71,7 +71,8 @@ class Paired(Flow):
         template = self.templates(s, indices).to(self.device)
         source = template != BLANK
         none_dropped = source.new_zeros(len(source))
-        visible = conditional.visibility(source, source, none_dropped)
+        # No answer exists yet, so the source is all the text that the encoder may look at.
+        visible = conditional.visibility(source, text=source, dropped=none_dropped)
         x = self.encoder(template.masked_fill(~source, self.tokenizer.eos), visible)
         if s.cfg == 0:  # then the decoder must not see the source either
             x = torch.zeros_like(x)

@@ -36,6 +36,8 @@ class Run:
         self.model.set_precision(config.precision)
         self.ema.set_precision(config.precision)
 
+        if isinstance(self.model, families.Family) and not config.resume:
+            families.require_true_slope(self.model)
         if start.model:
             name = config.out_dir
             if not config.resume:
@@ -77,9 +79,8 @@ class Run:
     def micro_batches(self, noisy: Noisy, batch: Batch) -> Iterator[MicroBatch]:
         """Yield this process's parts of a batch. Processes share gradients only after the last."""
         count = WORLD * math.ceil(len(batch.x) / WORLD / self.config.micro_batch)
-        *earlier, last = self.model.micro_batches(noisy, batch, count)[RANK::WORLD][
-            : self.most_parts
-        ]
+        own_parts = self.model.micro_batches(noisy, batch, count)[RANK::WORLD]
+        *earlier, last = own_parts[: self.most_parts]
         is_shared = isinstance(self.wrapped, DistributedDataParallel)
         with self.wrapped.no_sync() if is_shared else nullcontext():  # type: ignore[operator]
             yield from earlier

@@ -66,7 +66,10 @@ def probe(
     flags: set[str] | None = None,
     shown: Iterable[str] = (),
 ) -> Callable[[Run], Run]:
-    """List a function as a probe, under its own name. Its docstring starts with its question."""
+    """List a function as a probe, under its own name. Its docstring starts with its question.
+
+    A function of `(lab)` is run once, and one of `(lab, model)` is run for each model in --ckpt.
+    """
 
     def register(run: Run) -> Run:
         all_flags = None if flags is None else flags | {"out_dir", "fork"}

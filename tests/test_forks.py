@@ -193,6 +193,27 @@ def test_a_loaded_model_can_be_saved_whole(name):
     assert pickle.loads(pickle.dumps(model)).sample(steps=4, num_samples=1)[0][:2] == before[0][:2]
 
 
+def cosine(t):
+    return 0.001 + 0.999 * (torch.pi / 2 * t).cos(), -0.999 * torch.pi / 2 * (
+        torch.pi / 2 * t
+    ).sin()
+
+
+def square_root(t):
+    return 1 - 0.999 * t.float().sqrt(), -0.999 / 2 / t.float().sqrt()
+
+
+@pytest.mark.parametrize("schedule", [cosine, square_root, usdm.geometric])
+@pytest.mark.parametrize("factor", [2 / torch.pi, 0.98, -1])
+def test_a_schedule_trains_only_with_its_true_slope(schedule, factor):
+    uniform.SCHEDULES["wrong"] = lambda t: (schedule(t)[0], factor * schedule(t)[1])
+    with pytest.raises(UserError, match="wrong slope"):
+        fit("--loss=wrong --max_steps=1 --out_dir=wrong")
+    uniform.SCHEDULES["right"] = schedule
+    fit("--loss=right --max_steps=1 --out_dir=right")
+    assert saved("right")["step"] == 1
+
+
 def test_a_schedule_listed_alone_gets_duos_loss_and_the_demos_refuse_another():
     uniform.SCHEDULES["squared"] = uniform.SCHEDULES["duo"] = lambda t: (1 - 0.9 * t**2, -1.8 * t)
     for loss in "squared", "duo":

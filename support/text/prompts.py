@@ -47,7 +47,11 @@ class Template:
         return self.read_from(row, start=1 if has_frame else 0, opening=True)
 
     def read_from(self, row: list[int], start: int, opening: bool) -> tuple[str, list[int]]:
-        """Read the text from `start` on. A row that holds one record stops at its first end."""
+        """Return the text from `start` on, and the row's tokens without any padding.
+
+        A row that holds one record stops at its first end of text. The tokens include those before
+        `start`, except in a flow's row of one record.
+        """
         layout = self.layout
         written = row[start:]
         if layout.pack:

@@ -90,6 +90,7 @@ def architecture_only(backbone: Backbone) -> Backbone:
     about_its_use = {"_name_or_path", "id2label", "label2id", "finetuning_task"}
     kept = {}
     for key, value in config.items():
+        # A number cannot hold a path or a label, so each is kept in case the network reads it.
         if (key in standard and key not in about_its_use) or isinstance(value, int | float):
             kept[key] = value
     return Backbone(
