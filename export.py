@@ -158,6 +158,8 @@ def card(model: Model, shared: Checkpoint) -> str:
     """Write the model card for the hub."""
     metadata = ["library_name: nanodlm"]
     paragraphs = ["# A nanoDLM model", bound_sentence(model)]
+    if shared.step:
+        paragraphs.append(f"Its run took {shared.step:,} of {model.config.max_steps:,} steps.")
     if shared.base_model:
         metadata.append(f"base_model: {shared.base_model}")
     if model.stored.base_model:
@@ -192,8 +194,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     options = ExportConfig(**flags.typed(given, ExportConfig))
     out = Path(options.out)
-    if not options.ckpt or out.is_file() or any(out.glob("*")) or out.suffix == ".safetensors":
-        raise UserError("give --ckpt, and as --out a new .pt file, or a new or empty folder")
+    if not options.ckpt:
+        raise UserError("there is nothing to export: give a run's folder in --ckpt")
+    if not options.out or out.suffix == ".safetensors":
+        raise UserError("give --out: a new folder, or a new file that ends in .pt")
+    if out.is_file() or any(out.glob("*")):
+        raise UserError(f"{out} exists: delete it, or choose another --out")
 
     model = families.load(options.ckpt, options.device, options.precision)
     if options.compile:

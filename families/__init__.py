@@ -24,6 +24,7 @@ from families.base import FAMILIES, Model
 from families.sampling import Sample
 from families.tokens import Family
 from support import UserError, runtime
+from support.cli import say
 from support.flags import Flags
 from support.weights import checkpoint, sources
 from support.weights.checkpoint import Checkpoint
@@ -104,6 +105,11 @@ def load(name: str | os.PathLike, device: str = "auto", precision: str = "auto")
         raise UserError(f"{name} is a masked LM: train it first, with --init_from={name}")
 
     config = settings_of(stored, name)
+    was_trained_here = stored.step > 0 or stored.optimisers  # a released model has neither
+    if was_trained_here and stored.step < config.max_steps:
+        steps = f"{stored.step:,} of its {config.max_steps:,} steps"
+        say(f"note: {name} is from an unfinished run, which had taken {steps}")
+
     model = of(stored.config)(config, stored)
     require_same_schedule(model, name)
     checkpoint.restore(model.net, stored.ema, name)

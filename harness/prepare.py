@@ -168,6 +168,8 @@ def run_data(model: Model) -> Data:
     if isinstance(rows, Pairs):
         stored.answer_length = int(rows.answer_sizes[rows.fits].max())
         rows = model.rows(train)  # the layout now has the answers' slot
+        columns = f"it reads {config.source_column!r}, and writes {config.text_column!r}"
+        say(f"the model has {len(rows):,} pairs to learn from: {columns}")
     elif model.FRAMED and not config.pack and len(rows) > len(rows.ends):
         say("note: records too long for --length are cut; see also --lines")
 

@@ -36,8 +36,31 @@ def test_pairs(lab: Lab, model: Model) -> list[Pair]:
     return pairs
 
 
+def readable_questions(model: Model, pairs: list[Pair]) -> list[str]:
+    """List the questions, and blank any that is too long or has a character that the model lacks.
+
+    A blank question gets an empty answer, which is wrong. Leaving it out would flatter the model.
+    """
+    questions = []
+    refusals = []
+    for question, _ in pairs:
+        try:
+            prompts.Question(question, model.tokenizer, model.layout)
+            questions.append(question)
+        except UserError as refusal:
+            refusals.append(refusal)
+            questions.append("")
+
+    if len(refusals) == len(pairs):
+        raise refusals[0]
+    if refusals:
+        count = f"{model.name} cannot read {len(refusals):,} of the {len(pairs):,} questions"
+        cli.say_once(f"note: {count}, which count as wrong; for one, {refusals[0]}")
+    return questions
+
+
 def answered(lab: Lab, model: Model, pairs: list[Pair], **changes: object) -> list[Sample]:
-    questions = [question for question, _ in pairs]
+    questions = readable_questions(model, pairs)
     return lab.samples(model, None, **changes, sources="", prompt=questions, num_samples=len(pairs))
 
 
@@ -72,7 +95,8 @@ def count_trained_on(model: Model, pairs: list[Pair]) -> int | None:
     if not history or not history[-1]:
         return None
     memory = overlap.Memory(history, eos)
-    sources = [prompts.source_ids(question, model.tokenizer, model.layout) for question, _ in pairs]
+    questions = readable_questions(model, pairs)
+    sources = [prompts.source_ids(text, model.tokenizer, model.layout) for text in questions]
     return sum(memory.has_record([*source, eos]) for source in sources)
 
 

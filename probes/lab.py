@@ -86,8 +86,10 @@ class Lab(Generic[ModelKind, SamplerKind]):
         for name in names:
             model = families.load(name, self.options.device, self.options.precision)
             is_paired = bool(model.config.source_column)
-            if not isinstance(model, kind) or (needs == "pairs" and not is_paired):
+            if not isinstance(model, kind):
                 raise UserError(f"this probe needs {description}, and {name} is not: see --ckpt")
+            if needs == "pairs" and not is_paired:
+                raise UserError(f"{name} was not trained on pairs: train with --source_column")
             if is_paired and needs not in ("pairs", "nll"):
                 raise UserError(
                     f"{name} was trained on pairs: use the probe task, budgets or nelbo"

@@ -17,6 +17,7 @@ from families import uniform
 from probes import PROBES
 from probes.judge import Judge
 from probes.lab import Lab
+from support import cli
 from support.text.corpus import Corpus
 from support.text.rows import Batch
 from support.weights.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ def pytest_collection_modifyitems(items):
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    cli.ALREADY_SAID.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -66,12 +66,43 @@ def test_a_folder_is_taken_by_its_hub_id(runs, monkeypatch):
     assert nanodlm.load("some/model").sample(steps=2) == nanodlm.load("hf").sample(steps=2)
 
 
-@pytest.mark.parametrize("out", ["x.safetensors", "mine", "mine/notes.txt", ""])
-def test_nothing_of_the_users_is_replaced(runs, out):
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [
+        ("x.safetensors", "give --out"),
+        ("", "give --out"),
+        ("mine", "mine exists"),
+        ("mine/notes.txt", "notes.txt exists"),
+    ],
+)
+def test_nothing_of_the_users_is_replaced(runs, out, cause):
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("mine")
-    with pytest.raises(ValueError, match="a new .pt file, or a new or empty folder"):
+    with pytest.raises(ValueError, match=cause):
         export.main([f"--ckpt={runs['duo']}", f"--out={out}"])
+    assert Path("mine/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("saved_step", [0, 2])
+def test_an_unfinished_run_is_not_passed_off_as_finished(saved_step, monkeypatch, capsys):
+    real_step = train.train_step
+
+    def dying(run, batch, step):
+        if step == saved_step + 1:
+            raise RuntimeError("killed")
+        return real_step(run, batch, step)
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="killed"):
+        patch.setattr(train, "train_step", dying)
+        fit("--max_steps=4 --save_every=2 --out_dir=run")
+    export.main(["--ckpt=run", "--out=early"])
+    assert f"unfinished run, which had taken {saved_step} of its 4" in capsys.readouterr().err
+
+    train.main(["--resume", "--out_dir=run"])
+    export.main(["--ckpt=run", "--out=late"])
+    assert "unfinished run" not in capsys.readouterr().err
+    assert "4 of 4 steps" in Path("late/README.md").read_text()
+    assert "4 of 4 steps" not in Path("early/README.md").read_text()
 
 
 def test_a_users_corpus_is_never_taken_for_ours_of_the_same_name():

@@ -172,6 +172,18 @@ def test_every_family_learns_the_task_and_none_can_without_the_question(
     assert all(answer != reference == question[::-1] for question, answer, reference in shown)
 
 
+@pytest.mark.parametrize("name", ["task", "budgets"])
+def test_a_question_that_cannot_be_read_counts_as_wrong(reversers, name, capsys):
+    rows = [{"question": text, "answer": text[::-1]} for text in ("123", "1.3", "456", "1234567")]
+    write("odd.jsonl", rows)
+    assert probed(f"{name} --ckpt={reversers}/ar --sources=odd.jsonl")[0]["exact"] == 0.5
+    assert "cannot read 2 of the 4 questions" in capsys.readouterr().err
+
+    write("odd.jsonl", rows[1:2])
+    with pytest.raises(ValueError, match="had no '.'"):
+        probed(f"{name} --ckpt={reversers}/ar --sources=odd.jsonl")
+
+
 def test_an_export_that_drops_the_columns_names_prints_the_flags_that_score_it(capsys):
     write("own.jsonl", [{"My Sum": f"{n}+1", "It's": str(n + 1)} for n in range(200)])
     columns = ["--source_column=My Sum", "--text_column=It's"]

@@ -7,7 +7,7 @@ import tokenizers
 from conftest import STORIES, fit, json_tokenizer, letters
 
 import nanodlm
-from support import UserError, cli
+from support import UserError
 from support.text import data, spelling, tokenizer_json
 from support.text.corpus import Corpus
 from support.text.tokenizer import END
@@ -32,7 +32,6 @@ def test_characters_that_would_be_dropped_are_refused_in_nll_and_in_a_prompt():
 
 
 def test_losing_case_and_accents_gets_one_note(capsys):
-    cli.ALREADY_SAID.clear()
     bert = loaded(json_tokenizer("bert"))
     for name in "a.txt", "b.txt":
         Path(name).write_text(f"The Café {name[0]}")

@@ -83,7 +83,8 @@ class Pairs(Rows):
         if too_long:
             count = f"{too_long:,} of the {total:,} pairs in {name}"
             problem = f"{count} do not fit in --length={layout.length}"
-            remedy = f"--length={self.lengths_needed.max()} would hold them all, with none to spare"
+            needed = self.lengths_needed.max()
+            remedy = f"--length={needed} would hold them all, and more allows for longer questions"
             if too_long > total / 2:
                 raise UserError(f"{problem}: {remedy}")
             say(f"note: {problem}, and are left out; {remedy}")

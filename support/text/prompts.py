@@ -196,7 +196,7 @@ class Question(Template):
         if self.start + layout.answer_length > layout.length:
             room = layout.length - layout.answer_length - (self.start - len(self.source))
             problem = f"the answer to a question of over {room} tokens may be cut"
-            say_once(f"note: {problem}; train with a larger --length")
+            say_once(f"note: {problem}; fine-tune with --init_from and a larger --length")
         x, _, given = pairs.laid_out([(self.source, [])], layout)
         assert given is not None
         self.tokens = x.masked_fill(~given, BLANK)[0].tolist()

@@ -166,5 +166,5 @@ class Characters(Fitted):
                 at = text.index(character)
                 passage = text[max(0, at - 30) : at + 30]
                 problem = f"the training text had no {character!r}, which is in {passage!r}"
-                raise UserError(f"{problem}: leave it out, or train without --tokenizer=chars")
+                raise UserError(f"{problem}: leave it out, or train with --tokenizer=bytes")
         return [[self.ids[character.encode()] for character in text] for text in texts]
