@@ -85,10 +85,12 @@ def calls(command):
 
 
 def shrunk_training(text):
-    if "--resume" in text:
+    if "--resume" in text and "--resume=False" not in text:
         return {"max_steps": 3}
     flags = {"max_steps": 2, "compile": False, "precision": "float32"}
     flags |= {"eval_size": 2, "batch_size": 5}
+    if "--init_from=demo-fables" in text:  # T5 would take minutes over the whole corpus
+        return flags | {"max_docs": 40, "eval_size": 0}
     if "--init_from" in text:
         return flags
     flags |= {"width": 16, "heads": 2, "depth": 1, "max_docs": 40}
