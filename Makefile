@@ -14,7 +14,7 @@ test: .venv/dev
 
 # Adds what is slow or downloads a model.
 test-all: .venv/dev
-	$(BIN)/python -m pytest -n 2 -m ""
+	$(BIN)/python -m pytest -n 2 --dist=worksteal -m ""
 
 lint: .venv/dev
 	$(BIN)/ruff check .
