@@ -45,8 +45,8 @@ def steer(d: Tensor, ace_lambda: float) -> Callable[[Tensor], Tensor]:
     """Algorithm 1's subtraction, as a feedback hook: the same dose at every position and step.
 
     For a dose that changes over time, import flow_sc here and return a `flow_sc.Timed` instead.
-    This one fades as the sampler's time t goes from 0 to 1. It fades late, as most steps have a
-    small t:
+    The dose below fades as the sampler's time t goes from 0 to 1. Most sampling steps have a small
+    t, so it stays strong until the last few:
         flow_sc.Timed(lambda x_hat, t, step: x_hat - (1 - t) * ace_lambda * d)
     """
     return lambda x_hat: x_hat - ace_lambda * d

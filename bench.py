@@ -188,7 +188,7 @@ def on_every_row(model: elf.Flow, batch: elf.Noisy) -> Tensor:
 
 def flow(bench: Bench) -> Iterator[str]:
     """Time the flow's training pass. Both forms are eager, so the ratio is the method's alone."""
-    # `flow_sc.assign_roles` gives the rows three jobs, in the proportion 2 : 2 : 1.
+    # Of every five rows, `flow_sc.assign_roles` makes two guided, two plain and one a decoder row.
     rows = 5 * math.ceil(bench.batch_size / 5)
     run, batch = bench.set_up("flow", rows, compile=False)
     model = run.model

@@ -67,7 +67,7 @@ class Config(Common):
 
     # The run.
     preset: Literal["tiny", "paper"] = "paper"  # unless given: paper with CUDA, tiny without
-    loss: str = "duo"  # with its noise schedule: duo, nelbo, sedd (uniform-state); flow; masked; ar
+    loss: str = "duo"  # duo, nelbo, sedd (uniform-state), flow, masked or ar; it picks the schedule
     out_dir: Free[str] = ""  # the run's folder; by default under out/, named after the flags
     resume: Free[bool] = False  # continue the run in --out_dir, or this command's, or the only one
     init_from: Fresh[str] = ""  # fine-tune a run, an export, a demo, a release or a masked LM

@@ -82,7 +82,10 @@ def require_same_schedule(model: Model, name: str) -> None:
 
 
 def require_true_slope(model: Family) -> None:
-    """Refuse a schedule whose slope is not alpha's. It scales the bound, which would be false."""
+    """Refuse a noise schedule whose slope is not the derivative of its alpha.
+
+    The NELBO is proportional to the slope, so a wrong slope would give a false perplexity.
+    """
     times = torch.linspace(usdm.T_MIN, 1, 4097, dtype=torch.float64)
     alpha, _ = model.schedule(times)
     _, slope = model.schedule((times[:-1] + times[1:]) / 2)
@@ -105,8 +108,8 @@ def load(name: str | os.PathLike, device: str = "auto", precision: str = "auto")
         raise UserError(f"{name} is a masked LM: train it first, with --init_from={name}")
 
     config = settings_of(stored, name)
-    was_trained_here = stored.step > 0 or stored.optimisers  # a released model has neither
-    if was_trained_here and stored.step < config.max_steps:
+    is_from_train_py = stored.step > 0 or stored.optimisers  # a released model has neither
+    if is_from_train_py and stored.step < config.max_steps:
         steps = f"{stored.step:,} of its {config.max_steps:,} steps"
         say(f"note: {name} is from an unfinished run, which had taken {steps}")
 

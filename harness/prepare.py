@@ -173,9 +173,13 @@ def run_data(model: Model) -> Data:
     elif model.FRAMED and not config.pack and len(rows) > len(rows.ends):
         say("note: records too long for --length are cut; see also --lines")
 
+    # Add hashes of this text to the history, unless its last entry has them, as on resuming.
     known = history(model)
     digest = overlap.sampled_digest(train)
-    if not any(run and run["digest"] == digest and "records" in run for run in known[-1:]):
+    last = known[-1] if known else None
+    is_remembered = last and last["digest"] == digest and "records" in last
+    if not is_remembered:
+        # Keep the runs on other text. None stands for a run whose text is unknown.
         earlier = [run for run in known if not run or run["digest"] != digest]
         known = [*earlier, overlap.remembered(train, model.layout, corpus.is_public(config.data))]
     stored.trained_on = known

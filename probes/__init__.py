@@ -73,7 +73,8 @@ def probe(
 
     def register(run: Run) -> Run:
         all_flags = None if flags is None else flags | {"out_dir", "fork"}
-        columns = {*shown, *(panel.y for panel in panels)}
+        plotted = {panel.y for panel in panels}
+        columns = plotted.union(shown)
         PROBES[run.__name__] = Probe(run, needs, source, panels, all_flags, columns)
         return run
 

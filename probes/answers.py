@@ -28,7 +28,10 @@ def test_pairs(lab: Lab, model: Model) -> list[Pair]:
     table = Corpus(lab.flags["sources"], text_column, source_column=source_column)
     rows = list(islice(table.pairs(), lab.options.num_samples or None))
 
-    pairs = [(question, answer) for question, answer in rows if question and answer]
+    pairs = []
+    for question, answer in rows:
+        if question and answer:
+            pairs.append((question, answer))
     if not pairs:
         raise UserError(f"{table.name} has no row with both a question and an answer: give another")
     if len(pairs) < len(rows):
@@ -39,7 +42,8 @@ def test_pairs(lab: Lab, model: Model) -> list[Pair]:
 def readable_questions(model: Model, pairs: list[Pair]) -> list[str]:
     """List the questions, and blank any that is too long or has a character that the model lacks.
 
-    A blank question gets an empty answer, which is wrong. Leaving it out would flatter the model.
+    A blank question gets an empty answer, so it counts as wrong. Leaving such questions out would
+    overstate the exact match.
     """
     questions = []
     refusals = []
@@ -59,9 +63,9 @@ def readable_questions(model: Model, pairs: list[Pair]) -> list[str]:
     return questions
 
 
-def answered(lab: Lab, model: Model, pairs: list[Pair], **changes: object) -> list[Sample]:
-    questions = readable_questions(model, pairs)
-    return lab.samples(model, None, **changes, sources="", prompt=questions, num_samples=len(pairs))
+def answered(lab: Lab, model: Model, questions: list[str], **changes: object) -> list[Sample]:
+    count = len(questions)
+    return lab.samples(model, None, **changes, sources="", prompt=questions, num_samples=count)
 
 
 def is_exact(model: Model, answer: str, reference: str) -> bool:
@@ -88,14 +92,13 @@ def exact_match(model: Model, pairs: list[Pair], samples: list[Sample]) -> Row:
     return metrics.proportion("exact", right, len(pairs))
 
 
-def count_trained_on(model: Model, pairs: list[Pair]) -> int | None:
+def count_trained_on(model: Model, questions: list[str]) -> int | None:
     """Count the questions that the model was trained on, if its checkpoint can tell."""
     eos = model.tokenizer.eos
     history = prepare.history(model)
     if not history or not history[-1]:
         return None
     memory = overlap.Memory(history, eos)
-    questions = readable_questions(model, pairs)
     sources = [prompts.source_ids(text, model.tokenizer, model.layout) for text in questions]
     return sum(memory.has_record([*source, eos]) for source in sources)
 
@@ -148,17 +151,19 @@ def task(lab: Lab, model: Model) -> Rows:
     A flow gets a second row, a control in which it ignores the question.
     """
     pairs = test_pairs(lab, model)
+    questions = readable_questions(model, pairs)
+    trained_on = count_trained_on(model, questions)
     runs: dict[str, Row] = {"answers": {}}
     if isinstance(model, Paired):
         cfg = lab.flags.get("cfg", PairsSamplerConfig.cfg)
         runs = {f"cfg {cfg:g}": {}, "source ignored": {"cfg": 0.0}}
 
     for name, changes in runs.items():
-        samples = answered(lab, model, pairs, **changes)
+        samples = answered(lab, model, questions, **changes)
         if not changes:  # the control's mistakes would tell nothing
             for mistake in mistakes(model, pairs, samples)[:MISTAKES_SHOWN]:
                 cli.say(f"{model.name} was wrong: {mistake}")
-        row = {"run": name, "n": len(pairs), "trained_on": count_trained_on(model, pairs)}
+        row = {"run": name, "n": len(pairs), "trained_on": trained_on}
         row |= exact_match(model, pairs, samples)
         row["passes"] = fmean(sample.passes for sample in samples)
         texts = [sample.text for sample in samples]

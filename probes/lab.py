@@ -141,7 +141,8 @@ class Lab(Generic[ModelKind, SamplerKind]):
         chosen |= self.flags | changes
         if isinstance(model, Family) and model.EXACT:  # it takes one step for each token
             chosen.pop("steps", None)
-        return cast(SamplerKind, model.sampler(**{k: v for k, v in chosen.items() if k in names}))
+        taken = {name: value for name, value in chosen.items() if name in names}
+        return cast(SamplerKind, model.sampler(**taken))
 
     @functools.cached_property
     def s(self) -> SamplerKind:

@@ -115,10 +115,12 @@ def budgets(lab: TokenLab) -> Rows:
         )
 
     for name, model, bonus in lab.with_bonus():
-        pairs = answers.test_pairs(lab, model) if has_sources else []
+        if has_sources:
+            pairs = answers.test_pairs(lab, model)
+            questions = answers.readable_questions(model, pairs)
         for sampler in budgets_of(lab, model, bonus):
             if has_sources:
-                samples = answers.answered(lab, model, pairs, **sampler)
+                samples = answers.answered(lab, model, questions, **sampler)
                 scores = answers.exact_match(model, pairs, samples)
             else:
                 samples = lab.samples(model, **sampler)

@@ -194,9 +194,8 @@ def test_a_loaded_model_can_be_saved_whole(name):
 
 
 def cosine(t):
-    return 0.001 + 0.999 * (torch.pi / 2 * t).cos(), -0.999 * torch.pi / 2 * (
-        torch.pi / 2 * t
-    ).sin()
+    angle = torch.pi / 2 * t
+    return 0.001 + 0.999 * angle.cos(), -0.999 * torch.pi / 2 * angle.sin()
 
 
 def square_root(t):
