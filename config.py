@@ -55,7 +55,7 @@ class Common:
     # Hardware.
     device: Free[str] = "auto"  # cpu, cuda, cuda:N or mps; auto prefers cuda to cpu
     precision: Free[Literal["auto", "bf16", "float32"]] = "auto"  # auto is bf16 where it pays
-    compile: Free[bool | None] = None  # use torch.compile; by default only to train on CUDA
+    compile: Free[bool | None] = None  # on CUDA, by default to train and to probe large models
 
     # Your own code.
     fork: Free[str] = ""  # a Python file to run first, which adds your own loss or family
@@ -217,7 +217,7 @@ class FlowConfig(Config):
 # fmt: off
 
 # Token models. The paper's preset is the defaults above: 169M parameters, on OpenWebText.
-PAPER: Flags = {}
+PAPER: Flags = dict(micro_batch=64)
 
 # 3M parameters, in a few minutes on a CPU.
 TINY: Flags = dict(
@@ -250,7 +250,7 @@ TINY_MASKED_LM: Flags = dict(
 # ELF-B, with 105M parameters, on T5's latents of OpenWebText; and what --size changes.
 PAPER_FLOW: Flags = dict(
     length=1024, pack=True,
-    micro_batch=16, max_steps=95_000, warmup_steps=9500, lr=2e-3, muon_lr=2e-3,
+    micro_batch=32, max_steps=95_000, warmup_steps=9500, lr=2e-3, muon_lr=2e-3,
 )
 FLOW_SIZES: dict[str, Flags] = {
     "B": {},

@@ -13,6 +13,10 @@ from torch import Tensor, nn
 TIME_FEATURES = 256
 PREFIX = 4  # ELF spends this many positions on each of time, guidance scale and mode
 
+# Rotary positions turn the channels in pairs. These name the axis along which a pair lies.
+HALVES = -2  # the DiT pairs each channel with its twin in the other half of the head
+NEIGHBOURS = -1  # ELF pairs it with the next channel
+
 
 def angles(values: Tensor, count: int) -> Tensor:
     """Each value at `count` frequencies, falling from 1 to 1/10,000. (...) -> (..., count)."""
@@ -20,11 +24,25 @@ def angles(values: Tensor, count: int) -> Tensor:
     return values[..., None].float() * frequencies
 
 
-def rotate(a: Tensor, b: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotary positions: turn each pair of channels (a, b) by its angle."""
-    cos = angle.cos().to(a.dtype)
-    sin = angle.sin().to(a.dtype)
-    return a * cos - b * sin, a * sin + b * cos
+def rotary_table(angle: Tensor, dim: int) -> Tensor:
+    """Make what `rotate` multiplies by: (cos, cos) and (-sin, sin), each paired along `dim`.
+
+    A network makes this once, outside its compiled blocks. Inside one, each sine would be computed
+    again for every row, which would take a sixth of a training step.
+    """
+    cos = angle.cos()
+    sin = angle.sin()
+    return torch.stack([torch.stack([cos, cos], dim), torch.stack([-sin, sin], dim)])
+
+
+def rotate(h: Tensor, table: Tensor, dim: int) -> Tensor:
+    """Rotary positions: turn each pair of channels (a, b) into (a cos - b sin, b cos + a sin).
+
+    A flip swaps each a with its b. Slices would do too, but their gradient is slow on a GPU.
+    """
+    cos, sin = table.to(h.dtype)
+    pairs = h.unflatten(-1, table.shape[-2:])
+    return (pairs * cos + pairs.flip(dim) * sin).flatten(-2)
 
 
 def attend(
@@ -89,13 +107,13 @@ class DiTBlock(nn.Module):
         self.modulation = zeroed(nn.Linear(cond_width, 6 * width))  # starts as the identity
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, u: Tensor, cond: Tensor, angle: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, u: Tensor, cond: Tensor, table: Tensor, mask: Tensor | None) -> Tensor:
         """Apply attention and then an MLP to u (B, L, d). `cond` embeds the noise level."""
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(cond).chunk(6, -1)
         qkv = self.qkv(self.norm1(u) * (1 + scale1) + shift1)
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
-        half = q.shape[-1] // 2
-        q, k = (torch.cat(rotate(h[..., :half], h[..., half:], angle), -1) for h in (q, k))
+        q = rotate(q, table, HALVES)
+        k = rotate(k, table, HALVES)
         u = u + gate1 * self.dropout(self.proj(attend(q, k, v, mask, self.causal)))
         hidden = F.gelu(self.up(self.norm2(u) * (1 + scale2) + shift2), approximate="tanh")
         return u + gate2 * self.dropout(self.down(hidden))
@@ -152,7 +170,7 @@ class DiT(Network):
                 offset = torch.tensor([-1 - head if block.causal else both_ways])
                 # Make the query the key, turned by that offset: they then match at that distance.
                 for rows, angle in (q, angles(offset, half)[0]), (k, torch.zeros(half)):
-                    wanted = torch.cat(rotate(fast, 0 * fast, angle))
+                    wanted = rotate(F.pad(fast, (0, half)), rotary_table(angle, HALVES), HALVES)
                     rows += (wanted - rows @ constant).outer(constant / width)
 
     @torch.no_grad()
@@ -185,9 +203,13 @@ class DiT(Network):
         cond = F.silu(self.time(sigma))
         if positions is None:
             positions = torch.arange(u.shape[1], device=u.device)
-        angle = angles(positions, self.head_width // 2)[..., None, :]
+        table = rotary_table(angles(positions, self.head_width // 2)[..., None, :], HALVES)
         for block in self.blocks:
-            u = block(u, cond, angle, mask)
+            u = block(u, cond, table, mask)
+        return self.last(u, cond)
+
+    def last(self, u: Tensor, cond: Tensor) -> Tensor:
+        """Apply the final norm, which the noise level also shifts and scales."""
         shift, scale = self.modulation(cond).chunk(2, -1)
         return self.norm(u) * (1 + scale) + shift
 
@@ -207,14 +229,13 @@ class ELFBlock(nn.Module):
         self.up = nn.Linear(width, 2 * (8 * width // 3))
         self.down = nn.Linear(8 * width // 3, width)
 
-    def forward(self, u: Tensor, angle: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, u: Tensor, table: Tensor, mask: Tensor | None) -> Tensor:
         """Apply attention and then an MLP to u (B, L, d)."""
         q, k, v = self.qkv(self.norm1(u)).unflatten(-1, (3, self.heads, -1)).unbind(2)
         q = self.q_norm(q.to(u.dtype)).to(v.dtype)
         k = self.k_norm(k.to(u.dtype)).to(v.dtype)
-        # ELF rotates neighbouring channels and the DiT opposite halves. The order in which the
-        # results are joined does not matter, as q and k only meet in a dot product.
-        q, k = (torch.cat(rotate(h[..., 0::2], h[..., 1::2], angle), -1) for h in (q, k))
+        q = rotate(q, table, NEIGHBOURS)
+        k = rotate(k, table, NEIGHBOURS)
         u = u + self.proj(attend(q, k, v, mask))
         gate, hidden = self.up(self.norm2(u)).chunk(2, -1)
         return u + self.down(F.silu(gate) * hidden)
@@ -272,6 +293,17 @@ class ELF(Network):
         Time t, guidance scale w and `decoding` (1 or 0) are (B,). `mask` (B, L) is true where a
         position may be attended to. p = None skips the merge, which differs from p = 0.
         """
+        u = self.embed(z, p, t, w, decoding)
+        positions = (torch.arange(u.shape[1], device=u.device) - 3 * PREFIX).clamp(min=0)
+        table = rotary_table(angles(positions, self.head_width // 2)[:, None], NEIGHBOURS)
+        if mask is not None:
+            mask = F.pad(mask, (3 * PREFIX, 0), value=True)[:, None, None]
+        for block in self.blocks:
+            u = block(u, table, mask)
+        return self.last(u)
+
+    def embed(self, z: Tensor, p: Tensor | None, t: Tensor, w: Tensor, decoding: Tensor) -> Tensor:
+        """Merge the feedback into z, and put positions for t, w and the mode in front of it."""
         with unmixed(z):
             if p is not None:
                 z = self.merge(torch.cat([z, p], -1))
@@ -281,13 +313,10 @@ class ELF(Network):
                 self.mode_tokens * decoding[:, None, None],
                 self.widen(self.narrow(z)),
             ]
-        u = torch.cat(parts, 1)
-        positions = torch.arange(u.shape[1], device=u.device) - 3 * PREFIX
-        angle = angles(positions.clamp(min=0), self.head_width // 2)[:, None]
-        if mask is not None:
-            mask = F.pad(mask, (3 * PREFIX, 0), value=True)[:, None, None]
-        for block in self.blocks:
-            u = block(u, angle, mask)
+        return torch.cat(parts, 1)
+
+    def last(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Drop those positions, and read out the estimate x_hat and the decoder's features."""
         u = u[:, 3 * PREFIX :]
         with unmixed(u):
             return self.denoiser(self.norm(u)), F.gelu(self.decoder(u), approximate="tanh")

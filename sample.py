@@ -16,7 +16,6 @@ own: `python sample.py --ckpt=demo-fables --help` lists the flow's.
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -95,9 +94,11 @@ def default_checkpoint(given: Flags, device: str) -> str:
         name = "demo-fables"
         if runtime.pick_device(device).type == "cuda":
             say("ELF-B takes 0.4 GB, and 400 samples to find d; --ckpt=demo-fables takes neither")
-            with suppress(OSError):  # offline, the demo will do
+            try:
                 sources.load(ELF_B)
                 name = ELF_B
+            except OSError as error:
+                say(f"note: the toy stands in for ELF-B, because we {error}")
     say(f"no --ckpt, and no such run under out/, so using {name}")
     return name
 

@@ -268,7 +268,7 @@ def buckets(rows: Tensor, size: int) -> Iterator[Tensor]:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Without waiting for the work that a GPU has queued."""
     if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

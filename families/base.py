@@ -19,7 +19,7 @@ import usdm
 from config import Config, OutputConfig, PromptSamplerConfig, SamplerConfig
 from families import output, sampling
 from families.sampling import Sample
-from model import Network
+from model import ELF, DiT, Network
 from support import UserError, head, runtime
 from support.files import Row
 from support.flags import Flags, names_of, split, typed
@@ -117,8 +117,18 @@ class Model(nn.Module):
         self.precision = runtime.pick_precision(name, self.device, cpu_bf16)
 
     def speed_up(self) -> None:
+        """Compile the network. In training, `head.summed` then compiles the loss as well."""
         self.compiled = True
-        self.net.forward = runtime.compiled(self.net.forward)
+        net = self.net
+        fixed_shapes = self.training  # a sampler's batch shrinks as its rows finish
+        if isinstance(net, DiT | ELF):
+            # The blocks are alike, so they share one compilation. The rotary table stays outside.
+            net.embed = runtime.compiled(net.embed, fixed_shapes)  # type: ignore
+            net.last = runtime.compiled(net.last, fixed_shapes)  # type: ignore
+            for block in net.blocks:
+                block.forward = runtime.compiled(block.forward, fixed_shapes)
+        else:
+            net.forward = runtime.compiled(net.forward, fixed_shapes)
 
     def own_parameters(self) -> dict[str, Tensor]:
         """Return any parameters outside the network. They are trained and saved, with no EMA."""

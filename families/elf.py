@@ -105,9 +105,10 @@ class Flow(SelfConditioned):
 
     def inputs(self, batch: Noisy) -> tuple[flow_sc.Network, Tensor, Tensor]:
         """Return the network, the clean latents, and the positions that the loss counts."""
-        return self.net, self.clean_latents(batch, visible=batch.mask), batch.mask
+        visible = None if self.config.pack else batch.mask  # packed rows have no padding to hide
+        return self.net, self.clean_latents(batch, visible), batch.mask
 
-    def clean_latents(self, batch: Noisy, visible: Tensor) -> Tensor:
+    def clean_latents(self, batch: Noisy, visible: Tensor | None) -> Tensor:
         if self.training_encoder is None:  # in a rehearsal or a benchmark, any numbers will do
             return batch.eps
         return self.training_encoder(batch.tokens, visible)

@@ -13,7 +13,7 @@ import flow_sc
 import usdm
 from families.base import FAMILIES
 from families.langflow import LangFlow, alpha_and_sigma, read_out
-from model import Network, angles, attend, rotate
+from model import HALVES, Network, angles, attend, rotary_table, rotate
 
 TEMPERATURE = 0.9  # divides the predicted noise
 BASE_WIDTH = 256  # muP divides the read-out by the width over this
@@ -31,11 +31,11 @@ class Block(nn.Module):
         self.fc1 = nn.Linear(width, 4 * width, bias=False)
         self.fc2 = nn.Linear(4 * width, width, bias=False)
 
-    def forward(self, u: Tensor, angle: Tensor) -> Tensor:
+    def forward(self, u: Tensor, table: Tensor) -> Tensor:
         """Apply attention and then an MLP to u (B, L, d)."""
         q, k, v = self.attn_qkv(self.rmsnorm1(u)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        half = q.shape[-1] // 2
-        q, k = (torch.cat(rotate(h[..., :half], h[..., half:], angle), -1) for h in (q, k))
+        q = rotate(q, table, HALVES)
+        k = rotate(k, table, HALVES)
         u = u + self.gain * self.attn_out(attend(q, k, v))
         return u + self.gain * self.fc2(F.gelu(self.fc1(self.rmsnorm2(u)), approximate="tanh"))
 
@@ -71,8 +71,9 @@ class PlaidNetwork(Network):
             phase = level * torch.linspace(-5, 5, 32, device=z.device).exp()
             u = u + self.gamma_linear(torch.cat([phase.sin(), phase.cos()], -1))
         angle = angles(torch.arange(u.shape[1], device=u.device), self.head_width // 2)[:, None]
+        table = rotary_table(angle, HALVES)
         for block in self.blocks:
-            u = block(u, angle)
+            u = block(u, table)
         features = self.output_norm(u) * (BASE_WIDTH / u.shape[-1])
         return read_out(self.head, self.table(), features, z, gamma)
 

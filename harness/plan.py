@@ -1,6 +1,7 @@
 """From train.py's flags to the run that they mean: a new one, a fine-tune, or one to resume."""
 
 import hashlib
+import importlib
 import json
 import re
 from contextlib import AbstractContextManager, suppress
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 import families
-from config import TINY_MASKED_LM, Config
+from config import TINY_MASKED_LM, Config, FlowConfig
 from families import Family, Model
 from harness import prepare
 from support import RANK, WORLD, UserError, files, runtime
@@ -264,6 +265,22 @@ def resumed_run(given: Flags) -> Plan:
     if config.max_steps < start.step:
         raise UserError(f"{folder} is at step {start.step}: give a larger --max_steps")
     return Plan(config, start)
+
+
+def require_inputs(config: Config) -> None:
+    """Refuse now, and not after minutes of compiling, a missing package or a wrong column."""
+    if config.tensorboard:
+        importlib.import_module("tensorboard")
+    if isinstance(config, FlowConfig) and config.encoder == "t5":
+        importlib.import_module("transformers")
+
+    names = [config.val_data]
+    if not config.resume:  # a resumed run can do without its text, if its tokens are cached
+        names.append(config.data)
+    for name in filter(None, names):
+        text = config.corpus(name)
+        if not text.hubs:
+            next(text.documents(), None)
 
 
 def claimed_folder(config: Config) -> AbstractContextManager:

@@ -25,6 +25,7 @@ from support.weights.checkpoint import Checkpoint
 
 TrainStep = Callable[[Run, Batch, int], object]
 WEEK = timedelta(days=7)
+MOST_CPU_TOKENS = 2**14  # at once; a process that outgrows a CPU's memory is simply killed
 
 
 class Rehearsed(NamedTuple):
@@ -39,7 +40,11 @@ def rehearsed(given: Flags, train_step: TrainStep) -> Rehearsed:
     asked, start = plan.planned(given)
     device = runtime.pick_device(asked.device)
     announce(asked, start, device)
-    with runtime.training_mode(device, asked.precision, asked.flush_denormals):
+    plan.require_inputs(asked)
+    with (
+        plan.claimed_folder(asked),
+        runtime.training_mode(device, asked.precision, asked.flush_denormals),
+    ):
         config, seconds = fitted(asked, start, device, train_step)
 
     speed = config.batch_size * config.length / seconds
@@ -59,7 +64,8 @@ def announce(config: Config, start: Checkpoint, device: torch.device) -> None:
     least_bytes = 4 * 5 * weights  # the weights, their EMA, their gradients and Adam's two
     least_bytes += 32 * config.length * config.batch_size
     if device.type == "cpu":
-        rows = min(config.micro_batch, config.batch_size)
+        most_rows = math.ceil(MOST_CPU_TOKENS / config.length)
+        rows = min(config.micro_batch, config.batch_size, most_rows)
         least_bytes += 32 * rows * config.length * config.width * config.depth
     remedy = "use --preset=tiny, or lower --micro_batch, --length, --width or --depth"
     runtime.require_memory(least_bytes, "this run", remedy)
@@ -84,6 +90,8 @@ def fitted(
 ) -> tuple[Config, float]:
     """Find settings under which the step runs here, and return them with its seconds."""
     config = replace(asked)
+    if device.type == "cpu":
+        config.micro_batch = min(config.micro_batch, math.ceil(MOST_CPU_TOKENS / config.length))
     if asked.compile is None:
         config.compile = device.type == "cuda"
     if config.compile:

@@ -94,7 +94,11 @@ class Lab(Generic[ModelKind, SamplerKind]):
                 raise UserError(
                     f"{name} was trained on pairs: use the probe task, budgets or nelbo"
                 )
-            if self.options.compile:
+            compile = self.options.compile
+            if compile is None:  # on a GPU, compiling halves the time of a large model's samples
+                is_large = model.config.preset == "paper" and self.device.type == "cuda"
+                compile = is_large and runtime.can_compile(self.device)
+            if compile:
                 model.speed_up()
             models.append(model)
         return models

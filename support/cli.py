@@ -20,7 +20,6 @@ ALREADY_SAID: set[str] = set()
 # An optional package -> the extra in pyproject.toml that installs it.
 EXTRAS = {
     "transformers": "hub",
-    "tokenizers": "hub",
     "wordfreq": "metrics",
     "mauve": "metrics",
     "sacrebleu": "metrics",

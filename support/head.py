@@ -20,7 +20,7 @@ Loss = Callable[..., Tensor]  # logits (N, K) and other arguments (N,) -> a valu
 
 CPU_TOKENS = 128  # more would take each chunk's memory afresh from the system, which is slow
 GPU_TOKENS = 1024
-COMPILED_GPU_TOKENS = 4096  # a compiled loss holds far fewer copies of the logits
+COMPILED_GPU_TOKENS = 8192  # a compiled loss holds far fewer copies of the logits
 
 
 def chunks(features: Tensor, *args: Tensor, compiled: bool = False) -> Iterator[tuple[Tensor, ...]]:
@@ -33,6 +33,21 @@ def chunks(features: Tensor, *args: Tensor, compiled: bool = False) -> Iterator[
     for arg in args:
         columns.append(arg.expand(features.shape[:-1]).flatten().split(size))
     return zip(*columns)
+
+
+def score_in_place(loss: Loss, logits: Tensor, weights: Tensor, *args: Tensor) -> Tensor:
+    """Sum the weighted loss, and overwrite the logits with its gradient.
+
+    Compiled, the loss and its gradient are fused, and no second tensor of that size is made.
+    """
+
+    def total(logits: Tensor) -> tuple[Tensor, Tensor]:
+        figures = (weights * loss(logits, *args)).sum(-1)
+        return figures.flatten()[0], figures
+
+    d_logits, figures = torch.func.grad(total, has_aux=True)(logits)
+    logits.copy_(d_logits)
+    return figures
 
 
 def summed(
@@ -49,9 +64,13 @@ def summed(
     The loss may use further `parameters`. It may also stack other figures under its own, for the
     log, and each of those is then summed too.
     """
-    if compiled:
+    # `score_in_place` gives only the logits' gradient, so it cannot train further parameters.
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    in_place = compiled and torch.is_grad_enabled() and not parameters
+    if compiled and not in_place:
         loss = runtime.compiled(loss)
-    elif features.is_cpu:  # shapes may vary here, so tokens of weight 0 can be left out
+
+    if features.is_cpu and not compiled:  # shapes may vary, so tokens of weight 0 can be left out
         shape = features.shape[:-1]
         weight = weight.expand(shape).flatten()
         # Sorting by weight puts like tokens in one chunk. Under --clean_stride, whole chunks then
@@ -75,32 +94,39 @@ def summed(
     cast_bias = bias.detach().to(features.dtype)
 
     # A name that starts with d_ holds the gradient of the sum with respect to that tensor.
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
     sums = []
     d_features = []
     d_matrix = torch.zeros_like(matrix)
     d_bias = torch.zeros_like(bias)
     d_parameters: dict[Tensor, Tensor] = {}
     for rows, weights, *rest in chunks(features.detach(), weight, *args, compiled=compiled):
-        logits = F.linear(rows, cast_matrix, cast_bias).requires_grad_()
-        unpadded = logits[:, :K] if len(matrix) > K else logits
-        figures = (weights * loss(unpadded, *rest)).sum(-1)
-        sums.append(figures.detach())
-        if not torch.is_grad_enabled():
-            continue
+        logits = F.linear(rows, cast_matrix, cast_bias)
 
-        # Autograd differentiates the loss. The head is linear, so its part is two products.
-        inputs = [logits, *parameters]
-        d_logits, *slopes = torch.autograd.grad(figures.flatten()[0], inputs, allow_unused=True)
+        # Autograd differentiates the loss.
+        if in_place:
+            with torch.no_grad():
+                sums.append(runtime.compiled(score_in_place)(loss, logits[:, :K], weights, *rest))
+            d_logits = logits  # the padded columns hold zeros, which is also their gradient
+        else:
+            logits.requires_grad_()
+            unpadded = logits[:, :K] if len(matrix) > K else logits
+            figures = (weights * loss(unpadded, *rest)).sum(-1)
+            sums.append(figures.detach())
+            if not torch.is_grad_enabled():
+                continue
+            inputs = [logits, *parameters]
+            d_logits, *slopes = torch.autograd.grad(figures.flatten()[0], inputs, allow_unused=True)
+            for parameter, slope in zip(parameters, slopes):
+                if slope is not None:
+                    d_parameters[parameter] = d_parameters.get(parameter, 0) + slope
+
+        # The head is linear, so its part of the gradient is two products.
         d_features.append(d_logits @ cast_matrix)
         if rows.dtype == d_matrix.dtype:
             d_matrix.addmm_(d_logits.T, rows)
         else:  # multiply in bf16, and add in float32
             d_matrix += d_logits.T @ rows
         d_bias += d_logits.sum(0, dtype=d_bias.dtype)
-        for parameter, slope in zip(parameters, slopes):
-            if slope is not None:
-                d_parameters[parameter] = d_parameters.get(parameter, 0) + slope
 
     total = torch.stack(sums).sum(0)
     if not torch.is_grad_enabled():

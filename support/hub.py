@@ -1,6 +1,7 @@
 """Models on the Hugging Face hub. No remote code runs, and the hub's client does the retrying."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,12 @@ def download(name: str, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
 
     with loading(name):
+        try:
+            return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        except OSError as error:
+            if "429" not in str(error):
+                raise
+        time.sleep(2)  # the client retries "too many requests" for a file, but not for their list
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
 
 

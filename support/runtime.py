@@ -15,7 +15,7 @@ from typing import ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
-from support import WORLD, UserError
+from support import WORLD, UserError, cli
 from support.cli import say
 
 Arguments = ParamSpec("Arguments")
@@ -31,7 +31,7 @@ def pick_device(name: str) -> torch.device:
     if torch.cuda.is_available():
         present.append("cuda")
         present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    elif name != "cpu" and shutil.which("nvidia-smi"):
+    elif name != "cpu" and shutil.which("nvidia-smi") and os.getenv("CUDA_VISIBLE_DEVICES") != "":
         say(f"note: torch {torch.__version__} finds no GPU that it can use: see the README")
 
     if name == "auto":
@@ -119,13 +119,31 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
-def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Compile a function as one whole graph for each shape of its inputs."""
+def compiled(
+    function: Callable[Arguments, Result], fixed_shapes: bool = True
+) -> Callable[Arguments, Result]:
+    """Compile a function as one whole graph for each shape of its inputs.
+
+    Without `fixed_shapes`, the first shape gets such a graph, and all others share a second.
+    """
     torch._dynamo.config.recompile_limit = 64  # a flow's micro-batches come in several shapes
     # We call backward() outside autocast. By default torch.compile assumes otherwise, and would
     # compute the gradients of our float32 layers in bf16.
     torch._functorch.config.backward_pass_autocast = "off"
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False if fixed_shapes else None)
+
+
+@functools.cache
+def can_compile(device: torch.device) -> bool:
+    """Try torch.compile on a small sum. It needs a C++ compiler, and on a GPU also Triton."""
+    try:
+        compiled(lambda x: x + 1)(torch.ones(2, device=device))
+    except Exception as error:
+        if not cli.is_compiler_failure(error):
+            raise
+        say("note: torch.compile finds no working compiler, so this will be slower")
+        return False
+    return True
 
 
 def seconds(work: Callable[[], object], device: torch.device, best_of: int = 1) -> float:

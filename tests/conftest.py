@@ -17,7 +17,7 @@ from families import uniform
 from probes import PROBES
 from probes.judge import Judge
 from probes.lab import Lab
-from support import cli
+from support import cli, runtime
 from support.text.corpus import Corpus
 from support.text.rows import Batch
 from support.weights.checkpoint import Checkpoint
@@ -34,9 +34,25 @@ os.environ["OMP_NUM_THREADS"] = "1"  # and so in child processes
 
 
 def pytest_collection_modifyitems(items):
+    has_card = torch.cuda.is_available()  # CUDA reads its environment now, before any test hides it
     for item in items:
-        if "cuda" in item.keywords and not torch.cuda.is_available():
+        if item.get_closest_marker("cuda") and not has_card:
             item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+
+
+def hide_the_card(patch):
+    patch.setattr(torch.cuda, "is_available", lambda: False)
+    patch.setenv("CUDA_VISIBLE_DEVICES", "")  # for child processes
+
+
+@pytest.fixture(autouse=True)
+def card_only_where_marked(request, monkeypatch):
+    """--device=auto means the CPU, in every test but those marked `cuda`."""
+    runtime.pick_device.cache_clear()
+    if not request.node.get_closest_marker("cuda"):
+        hide_the_card(monkeypatch)
+    yield
+    torch.set_float32_matmul_precision("highest")  # training on a card changes it
 
 
 @pytest.fixture(autouse=True)

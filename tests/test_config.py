@@ -59,3 +59,7 @@ def test_a_flag_overrides_the_preset_which_overrides_the_default():
 def test_a_count_past_the_limit_is_refused_at_once(flag):
     with pytest.raises(ValueError, match="past the limit: give 1,000,000"):
         sample.main(["--ckpt=demo-tales", f"--{flag}={10**9}"])
+
+
+def test_the_papers_models_take_the_rows_at_once_that_were_measured():
+    assert [resolved(loss=loss).micro_batch for loss in ("duo", "sedd", "flow")] == [64, 64, 32]

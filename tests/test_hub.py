@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from conftest import ROOT, command, rows_of, small, texts_of
 
+from support import hub
 from support.text import data, hub_data
 from support.text.corpus import Corpus
 from support.text.tokenizer import BPE, END
@@ -100,6 +102,7 @@ def offline():
         yield {
             "PATH": "",
             "CXX": "none",
+            "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": os.getenv("OMP_NUM_THREADS", "2"),
         } | hub
 
@@ -174,3 +177,16 @@ def test_a_download_outlasts_one_refusal_for_too_many_requests():
         out = subprocess.check_output([sys.executable, "-c", code], env=env | {"PYTHONPATH": ROOT})
         server.shutdown()
     assert out.strip() == content and len(asked) > 2
+
+
+@pytest.mark.parametrize(("refusals", "gets_it"), [(["429"], True), (["404"], False)])
+def test_a_models_list_of_files_is_asked_for_again_after_a_429(refusals, gets_it, monkeypatch):
+    def snapshot(name, allow_patterns):
+        if refusals:
+            raise OSError(refusals.pop())
+        return "here"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    monkeypatch.setattr(hub.time, "sleep", lambda seconds: None)
+    with nullcontext() if gets_it else pytest.raises(OSError, match="404"):
+        assert hub.download("some/model") == Path("here")

@@ -2,11 +2,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import tiny
 from torch.testing import assert_close
 
 import ace
+import families
 import nanodlm
 from probes.lab import FlowLab, Lab
+from support import runtime
 
 
 @pytest.mark.parametrize("name", ["duo", "flow"])
@@ -40,3 +43,20 @@ def test_a_probe_steers_as_the_script_does_and_finds_the_same_direction(runs):
         s.tokens for s in nanodlm.load(runs["flow"]).sample(**flags)
     ]
     assert_close(lab.direction(model), ace.direction(*lab.evidence(model)))
+
+
+@pytest.mark.parametrize(
+    ("preset", "device", "flags", "compiled"),
+    [
+        ("paper", "cuda", {}, True),
+        ("paper", "cuda", {"compile": False}, False),
+        ("paper", "cpu", {}, False),
+        ("tiny", "cuda", {}, False),
+    ],
+)
+def test_a_card_compiles_a_model_of_the_papers_size(preset, device, flags, compiled, monkeypatch):
+    model = tiny("duo", preset=preset)
+    monkeypatch.setattr(families, "load", lambda *_: model)
+    monkeypatch.setattr(runtime, "pick_device", lambda _: torch.device(device))
+    monkeypatch.setattr(runtime, "can_compile", lambda _: True)
+    assert Lab("uniform", flags | {"ckpt": "any"}).models[0].compiled == compiled

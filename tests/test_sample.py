@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, fit, rows_of
+from conftest import GOLDEN, ROOT, fit, rows_of
 
 import ace
 import families
@@ -34,7 +34,7 @@ def test_the_default_is_the_newest_run_that_takes_the_flags_or_else_a_demo(runs,
 
 
 @pytest.mark.parametrize("online", [True, False])
-def test_with_cuda_the_default_flow_is_the_papers_unless_offline(online, monkeypatch):
+def test_with_cuda_the_default_flow_is_the_papers_unless_offline(online, monkeypatch, capsys):
     def load(name):
         if not online:
             raise OSError("the hub is out of reach")
@@ -44,6 +44,15 @@ def test_with_cuda_the_default_flow_is_the_papers_unless_offline(online, monkeyp
     monkeypatch.setattr(sources, "load", load)
     chosen = sample.default_checkpoint({"ace_lambda": "2"}, "auto")
     assert chosen == (sample.ELF_B if online else "demo-fables")
+    assert ("the hub is out of reach" in capsys.readouterr().err) != online
+
+
+@pytest.mark.hub
+def test_the_released_flow_is_sampled_with_the_core_requirements_alone(monkeypatch, capsys):
+    assert "\ntokenizers==" in (ROOT / "requirements.txt").read_text()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    flags = ["--ace_lambda=2", "--num_samples=1", "--direction_samples=6", "--steps=4"]
+    assert printed(capsys, f"--ckpt={GOLDEN}/elf_tiny.safetensors", *flags).out.strip()
 
 
 def test_a_ctr_reg_model_gets_its_greedy_tail_unless_another_ending_is_chosen(capsys):

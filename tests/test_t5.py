@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import SMALL_FLOW, STORIES, fit, saved
+from conftest import SMALL_FLOW, STORIES, fit, noisy_rows, saved, tiny
 from torch import tensor
 from torch.testing import assert_close
 
@@ -58,3 +58,18 @@ def test_a_small_flow_encodes_once_and_then_needs_no_t5(monkeypatch):
     assert (
         nanodlm.load("run").sample(steps=2)[0].tokens and saved("run")["config"]["ace_scale"] == 1
     )
+
+
+def test_t5_gets_a_contiguous_bias_and_packed_rows_give_it_no_mask(monkeypatch):
+    network = transformers.T5EncoderModel(transformers.T5Config(num_layers=1)).eval()
+    monkeypatch.setattr(hub, "network", lambda *_: network)
+    masks = []
+    network.register_forward_pre_hook(lambda _, inputs: masks.append(inputs[1]))
+    encode, x = t5.Latents(None, None, torch.device("cpu")), torch.randint(3, (5, 4))
+    assert encode.t5.encoder.block[0].layer[0].SelfAttention.compute_bias(4, 4).is_contiguous()
+    assert_close(encode(x, None), encode(x, x >= 0))
+    for pack in True, False:
+        model = tiny("flow", pack=pack)
+        model.training_encoder = encode
+        model(noisy_rows(model, x))
+        assert (masks[-1] is None) == pack

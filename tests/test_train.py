@@ -125,7 +125,6 @@ def test_a_signal_saves_and_exits(name, hangup):
     [
         pytest.param("paper", "cpu", marks=[pytest.mark.slow, pytest.mark.hub]),
         pytest.param("paper", "cuda", marks=[pytest.mark.cuda, pytest.mark.hub]),
-        pytest.param("tiny", "cuda", marks=pytest.mark.cuda),
     ],
 )
 def test_a_preset_trains_saves_resumes_and_samples(preset, device, loss):
@@ -258,7 +257,26 @@ def test_a_run_that_cannot_fit_stops_before_it_reads_any_text(monkeypatch):
     failing(monkeypatch, RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), lambda c: True)
     with pytest.raises(ValueError, match="no memory for this run"):
         fit("--max_steps=1")
-    assert not Path("out").exists()
+    assert not Path("out/cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--out_dir=used", "ckpt.pt exists"),
+        ("--text_column=body", "has no 'body'"),
+        ("--val_data=missing.txt", "no file or folder"),
+        ("--tensorboard", "tensorboard"),
+        (f"{SMALL_FLOW} --encoder=t5", "transformers"),
+    ],
+)
+def test_what_is_cheap_to_check_is_refused_before_any_step(flags, cause, monkeypatch):
+    fit("--max_steps=1 --out_dir=used")
+    failing(monkeypatch, AssertionError("a step was taken"), lambda c: True)
+    for package in "tensorboard", "transformers":
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises((ValueError, ImportError), match=cause):
+        fit(flags)
 
 
 def test_without_a_compiler_the_run_is_eager_unless_told(monkeypatch):

@@ -44,7 +44,7 @@ def table(tokens: Tensor, K: int, channels: int, generator: Generator) -> Tensor
     return F.normalize(rows, dim=-1) * channels**0.5
 
 
-def with_neighbours(table: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+def with_neighbours(table: Tensor, tokens: Tensor, visible: Tensor | None) -> Tensor:
     """Look up latents (B, L, C) for tokens (B, L). Like T5's, each holds some of its neighbours.
 
     A small network learns to make neighbours agree long before it would learn grammar unaided.
@@ -54,7 +54,7 @@ def with_neighbours(table: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
     # Each neighbour comes in its own order of channels, so that the three can be told apart.
     before = F.pad(own[:, :-1], (0, 0, 1, 0)).roll(table.shape[1] // 3, -1)
     after = F.pad(own[:, 1:], (0, 0, 0, 1)).flip(-1)
-    if visible.ndim == 3:
+    if visible is not None and visible.ndim == 3:
         before = before * F.pad(visible.diagonal(-1, 1, 2), (1, 0))[..., None]
         after = after * F.pad(visible.diagonal(1, 1, 2), (0, 1))[..., None]
     return (own + CONTEXT * (before + after)) / (1 + 2 * CONTEXT**2) ** 0.5

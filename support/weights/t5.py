@@ -21,8 +21,8 @@ from support.text.tokenizer_json import JsonTokenizer
 from support.weights import checkpoint
 from support.weights.checkpoint import Weights
 
-# Tokens (B, L), and which of them are visible, (B, L) or (B, L, L) -> latents (B, L, C)
-Encoder = Callable[[Tensor, Tensor], Tensor]
+# Tokens (B, L), and which are visible, (B, L) or (B, L, L) or None for all -> latents (B, L, C)
+Encoder = Callable[[Tensor, Tensor | None], Tensor]
 
 NAME = "google-t5/t5-small"
 VOCAB = 32_100
@@ -101,12 +101,19 @@ class Latents:
 
     @functools.cached_property
     def t5(self) -> nn.Module:
-        return hub.network("T5EncoderModel", NAME).to(self.device)
+        """Load T5. Its position bias comes permuted, which no fast attention kernel accepts."""
+        t5 = hub.network("T5EncoderModel", NAME).to(self.device)
+        attention = t5.encoder.block[0].layer[0].SelfAttention
+        compute_bias = attention.compute_bias
+        attention.compute_bias = lambda *args, **more: compute_bias(*args, **more).contiguous()
+        return t5
 
-    def __call__(self, tokens: Tensor, visible: Tensor) -> Tensor:
-        # Given a mask, transformers would wait for the GPU to inspect it. A bias needs no waiting.
-        visible = visible.to(self.device).bool().view(len(visible), 1, -1, visible.shape[-1])
-        bias = torch.where(visible, 0, -1e9)
+    def __call__(self, tokens: Tensor, visible: Tensor | None) -> Tensor:
+        bias = None  # with nothing to hide, all rows share one position bias
+        if visible is not None:
+            # Given a mask, transformers would wait for the GPU to inspect it. A bias needs no wait.
+            visible = visible.to(self.device).bool().view(len(visible), 1, -1, visible.shape[-1])
+            bias = torch.where(visible, 0, -1e9)
         x = self.t5(self.originals[tokens.to(self.device)], bias).last_hidden_state.float() / STD
         if self.projection:
             x = (x - self.projection["mean"]) @ self.projection["axes"]
@@ -143,7 +150,7 @@ def cached(
             checkpoint.save(path, content)
     index_of = {row.tobytes(): index for index, row in enumerate(tokens.numpy())}
 
-    def look_up(tokens: Tensor, mask: Tensor) -> Tensor:
+    def look_up(tokens: Tensor, visible: Tensor | None) -> Tensor:
         indices = [index_of[row.tobytes()] for row in tokens.cpu().numpy()]
         return content["latents"][indices].to(tokens.device).float()
 
