@@ -22,7 +22,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from config import Config
 from families import output, uniform
@@ -87,7 +86,7 @@ def train(run: Run, asked: Config) -> None:
     record = log.Log(Path(config.out_dir), first_step, config.vocab_size, config.tensorboard)
 
     last_save = time.monotonic()
-    bar = tqdm(initial=first_step, total=config.max_steps, disable=RANK > 0, mininterval=1)
+    bar = cli.progress(None, "training", initial=first_step, total=config.max_steps, mininterval=1)
     with bar, log.stop_requests() as signals:
         for step in range(first_step, config.max_steps):
             # A step's batch and its noise depend on its number alone, so resuming is exact.

@@ -68,7 +68,7 @@ def train(ctr_lambda: float) -> DiT:
     network = torch.compile(net) if COMPILE else net
     optimiser = torch.optim.Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
 
-    for step in trange(STEPS, desc=f"training with ctr_lambda={ctr_lambda}"):
+    for step in trange(STEPS, desc=f"training with ctr_lambda={ctr_lambda}", disable=None):
         x = training_rows[torch.randint(len(training_rows), (BATCH_SIZE,))]
 
         # Corrupt. Each row gets a time t, from 0 (clean) to 1 (noise). A letter survives with

@@ -57,7 +57,7 @@ class NanoDLM(TemplateLM):
     def _loglikelihood_tokens(self, requests: list, disable_tqdm: bool = False) -> list:
         """Return each continuation's log-probability, and whether greedy decoding writes it."""
         results = []
-        for texts, context, continuation in tqdm(requests, "scoring", disable=disable_tqdm):
+        for texts, context, continuation in tqdm(requests, "scoring", disable=disable_tqdm or None):
             if context == [self.eot_token_id]:  # an empty context; each row starts with that token
                 context = []
             (nats,) = self.model.nll([continuation], self.draws, self.seed, contexts=[context])
@@ -98,9 +98,8 @@ class NanoDLM(TemplateLM):
         return True
 
     def generate_until(self, requests: list, disable_tqdm: bool = False) -> list[str]:
-        return [
-            self.continuation(*request.args) for request in tqdm(requests, disable=disable_tqdm)
-        ]
+        bar = tqdm(requests, "writing", disable=disable_tqdm or None)
+        return [self.continuation(*request.args) for request in bar]
 
     def continuation(self, context: str, arguments: dict) -> str:
         """Continue a text until a stop string, the end of text, or the most tokens allowed."""

@@ -360,7 +360,7 @@ def train(method: str, seconds: float) -> Solver:
 
     began = time.process_time()
     step = 0
-    with tqdm(total=round(seconds), desc=f"training {method}", unit="s") as bar:
+    with tqdm(total=round(seconds), desc=f"training {method}", unit="s", disable=None) as bar:
         while time.process_time() - began < seconds:
             step += 1
             progress = (time.process_time() - began) / seconds

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 import usdm
-from support import UserError, runtime
+from support import UserError, cli, runtime
 from support.files import Row
 from support.text import data, pairs, prompts
 from support.text.prompts import Text
@@ -41,7 +40,7 @@ def row_nll(
     if given is None:
         given = torch.zeros_like(x, dtype=torch.bool)
     total = draws * len(x)
-    bar = tqdm(total=total, desc=label, unit="row", leave=False, disable=not label, delay=1)
+    bar = cli.progress(None, label, total=total, unit="row")
 
     def summed_over_tokens(z: Tensor, t: Tensor) -> Tensor:
         sums = []

@@ -6,11 +6,10 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
-from tqdm import tqdm
 
 import flow_sc
 from config import SamplerConfig
-from support import runtime
+from support import cli, runtime
 
 if TYPE_CHECKING:
     from families.base import Model, State
@@ -55,7 +54,7 @@ def samples(
     runtime.require_memory(bytes_needed, "a batch", "lower --batch_size")
     batches = [range(first, min(first + size, count)) for first in range(start, count, size)]
     steps = len(batches) * model.total_steps(settings)
-    bar = tqdm(total=steps, desc=label, unit="step", leave=False, disable=not label, delay=1)
+    bar = cli.progress(None, label, total=steps, unit="step")
 
     def watched(indices: range, hook: flow_sc.Feedback | None) -> Iterator["State"]:
         for state in model.generate(settings, indices, hook):

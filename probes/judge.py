@@ -6,13 +6,12 @@ import os
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 import metrics
 from probes import Row
 from probes.options import ProbeConfig
 from support import UserError, runtime
-from support.cli import say
+from support.cli import progress, say
 from support.weights.scorer import Scorer, classifier
 
 EXTRA_METRICS = {"nonwords", "bleu", "cola", "mauve"}
@@ -56,7 +55,7 @@ class Judge:
         """Return each text's nats and tokens. bf16 moves them by 1%, so it is never the default."""
         scorer = self.needed_scorer()
         new = sorted(set(texts) - self.nats.keys(), key=len)
-        for start in tqdm(range(0, len(new), 64), "scoring", leave=False, delay=1):
+        for start in progress(range(0, len(new), 64), "scoring"):
             group = new[start : start + 64]
             with runtime.autocast(self.device, self.options.precision):
                 self.nats.update(zip(group, scorer.text_nll(group)))

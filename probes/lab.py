@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor
-from tqdm import tqdm
 
 import ace
 import families
@@ -132,7 +131,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
         return values
 
     def progress(self, items: Iterable[Item], label: str) -> Iterable[Item]:
-        return tqdm(items, cli.printable(label), leave=False, delay=1)
+        return cli.progress(items, label)
 
     # Samples.
 

@@ -7,8 +7,9 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -41,6 +42,12 @@ def say(message: str) -> None:
     """Print progress to standard error, so that standard output holds only results."""
     if RANK == 0:
         tqdm.write(printable(message), file=sys.stderr)
+
+
+def progress(items: Iterable | None, label: str, **options: Any) -> tqdm:
+    """Make a progress bar. It shows after a second, only on a terminal, and only with a label."""
+    is_hidden = RANK > 0 or not label or not sys.stderr.isatty()
+    return tqdm(items, printable(label), disable=is_hidden, leave=False, delay=1, **options)
 
 
 def say_once(message: str) -> None:

@@ -1,6 +1,7 @@
 """Models on the Hugging Face hub. No remote code runs, and the hub's client does the retrying."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,6 +73,8 @@ def pretrained(kind: str, name: str, **options: object) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     with loading(name):
         loader = getattr(transformers, kind)
         return loader.from_pretrained(name, trust_remote_code=False, **options)

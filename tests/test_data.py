@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from conftest import FORMATS, STORIES, write
 
-from support.text import data, readers
+from support.text import corpus, data, readers
 from support.text.corpus import Corpus
-from support.text.tokenizer import BPE, END
+from support.text.tokenizer import BPE, END, Fitted
 
 SMALL_BPE = BPE(2048)
 
@@ -87,3 +87,19 @@ def test_no_cache_outlives_an_edit_to_how_text_is_read(monkeypatch):
     monkeypatch.setattr(readers, "lines", lambda *args: map(str.lower, real(*args)))
     assert SMALL_BPE.decode(tokens().stream.tolist(), "") == "one two"
     assert data.by_digest(before.digest)  # a run that began on the old tokens can still resume
+
+
+def test_a_fitted_vocabularys_cache_is_made_from_gpt2s_and_has_the_tokens_of_the_plain_way():
+    texts = [*(story.strip() for story in STORIES[:20]), "第二个 naïve <|endoftext|> 😀"]
+    write("a.jsonl", [{"text": text} for text in texts])
+    fitted = Fitted(BPE().fitted(tokens("a.jsonl", BPE()).stream, 400))
+    plain = [token for ids in fitted.encode(texts) for token in [*ids, fitted.eos]]
+    assert tokens("a.jsonl", fitted).stream.tolist() == plain
+
+
+def test_no_cache_outlives_an_edit_that_touches_only_a_late_row(monkeypatch):
+    write("a.jsonl", [{"text": text} for text in [*STORIES[:40], "ring 555-0142"]])
+    tokens("a.jsonl")
+    cell = corpus.cell
+    monkeypatch.setattr(corpus, "cell", lambda *args: cell(*args).replace("555-0142", "xxx-xxxx"))
+    assert SMALL_BPE.decode(tokens("a.jsonl").stream[-20:].tolist(), "").endswith("ring xxx-xxxx")

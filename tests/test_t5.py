@@ -43,7 +43,11 @@ def test_a_fitted_t5_refuses_text_that_it_loses_but_allows_one_character_in_a_hu
 @pytest.mark.hub
 def test_its_tokens_and_text_are_those_of_transformers():
     theirs, ours = hub.pretrained("AutoTokenizer", t5.NAME), t5.T5()
-    texts = [story[:2000] for story in STORIES[:9]] + ["It 's here , is n't it ?"]
+    texts = [story[:2000] for story in STORIES[:9]]
+    texts += [
+        "It 's here , is n't it ?",
+        " a\n\n b\tﬁn  é",
+    ]
     for text, ids in zip(texts, ours.encode(texts)):
         assert ids == theirs(text, add_special_tokens=False).input_ids
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": True}

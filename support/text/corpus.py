@@ -5,11 +5,11 @@ A document is an iterable of chunks of text, so that a huge .txt file is never i
 
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
-from support import ASSETS, UserError, files
+from support import ASSETS, UserError
 from support.text import fables, folders, hub_data, readers
 
 SHIPPED = {path.stem: path for path in ASSETS.glob("*.jsonl")}
@@ -71,7 +71,7 @@ def cell(row: object, column: str, place: str, flag: str = "text_column") -> str
     text = row[column]
     if type(text) is int:  # such as the answer to a sum, which a CSV would hold as text
         return str(text)
-    if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+    if not isinstance(text, str) or not readers.is_unicode(text):
         raise UserError(f"{place} has {text!r:.30} for text: mend or remove that row")
     return text
 
@@ -160,21 +160,26 @@ class Corpus:
         self.hubs = [source.hub for source in self.sources if source.hub]
         self.files = [file for source in self.sources for file in source.files]
 
-    def key(self) -> str:
-        """Return a digest that follows the files' content, and only a hub data set's name."""
-        options = self.source_column + ("lines" if self.by_line else "")
+    def key(self, limit: int = 0) -> str:
+        """Return a digest of the text as it is read, so that it follows an edit to a reader too.
+
+        Only `limit` documents count, if that is above 0. A hub data set is known by its name alone.
+        """
         keys = []
         for source in self.sources:
-            hub_name = source.hub[:4] if source.hub else None
-            parts = [repr((source.column, hub_name)), options]
-            if source.name == "fables":
-                parts.append(repr(fables.stories()))
-            parts += [f"{readers.kind(path)} {files.digest(path)}" for path in source.files]
-            keys.append(hashlib.sha256("".join(parts).encode()).hexdigest())
-        if len(keys) == 1:
-            return keys[0]
-        parts = [repr((self.column, None)), options, *keys]
-        return hashlib.sha256("".join(parts).encode()).hexdigest()
+            digest = hashlib.sha256()
+            if source.hub:
+                pairs = f"pairs of {self.source_column}" if self.source_column else ""
+                lines = "lines" if self.by_line else ""
+                digest.update(f"{(source.column, source.hub[:4])!r}{pairs}{lines}".encode())
+            else:
+                digest.update(b"pairs" if self.source_column else b"texts")
+                for document in islice(self.documents_of(source), limit or None):
+                    for chunk in document:
+                        digest.update(chunk.encode())
+                    digest.update(b"\xff")  # no text has this byte
+            keys.append(digest.hexdigest())
+        return ",".join(keys)
 
     def texts(self) -> Iterator[str]:
         """Yield one text for each row or line, even an empty one."""
@@ -182,24 +187,30 @@ class Corpus:
             for row, place in source.rows():
                 yield cell(row, source.column, place, "source_column").strip()
 
+    def pairs_of(self, source: Source) -> Iterator[tuple[str, str]]:
+        has_plain_file = any(readers.kind(path) not in readers.TABLES for path in source.files)
+        if has_plain_file or source.name == "fables":
+            raise UserError(f"{source.name} has no columns: give pairs in a table")
+        for row, place in source.rows():
+            question = cell(row, self.source_column, place, "source_column")
+            answer = cell(row, source.column, place)
+            yield question.strip(), answer.strip()
+
     def pairs(self) -> Iterator[tuple[str, str]]:
-        """Yield each row's source and answer."""
+        """Yield each row's question and answer."""
         for source in self.sources:
-            has_plain_file = any(readers.kind(path) not in readers.TABLES for path in source.files)
-            if has_plain_file or source.name == "fables":
-                raise UserError(f"{source.name} has no columns: give pairs in a table")
-            for row, place in source.rows():
-                question = cell(row, self.source_column, place, "source_column")
-                answer = cell(row, source.column, place)
-                yield question.strip(), answer.strip()
+            yield from self.pairs_of(source)
+
+    def documents_of(self, source: Source) -> Iterator[Iterable[str]]:
+        if not self.source_column:
+            yield from source.documents(self.by_line)
+            return
+        for question, answer in self.pairs_of(source):
+            if question and answer:
+                yield [question]
+                yield [answer]
 
     def documents(self) -> Iterator[Iterable[str]]:
         """Yield every document. A pair is two in a row, and is skipped if either is empty."""
-        if self.source_column:
-            for question, answer in self.pairs():
-                if question and answer:
-                    yield [question]
-                    yield [answer]
-        else:
-            for source in self.sources:
-                yield from source.documents(self.by_line)
+        for source in self.sources:
+            yield from self.documents_of(source)

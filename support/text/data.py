@@ -4,21 +4,20 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
 from support import CACHE, UserError, files
-from support.cli import say
+from support.cli import progress, say
 from support.text import spelling
 from support.text.corpus import Corpus
-from support.text.tokenizer import END, Tokenizer
+from support.text.tokenizer import END, Fitted, Tokenizer
 
 FORMAT = 3
 THREADS = os.cpu_count() or 1
@@ -133,7 +132,7 @@ def write_cache(index: Path, documents: Iterable[Iterable[str]], tokenizer: Toke
     with (
         files.writing(path),
         path.open("ab") as file,
-        tqdm(desc="tokenising", initial=about["count"], unit_scale=True, delay=2) as bar,
+        progress(None, "tokenising", initial=about["count"], unit_scale=True) as bar,
         ThreadPoolExecutor(THREADS) as pool,
     ):
         file.truncate(about["width"] * about["count"])
@@ -156,6 +155,33 @@ def write_cache(index: Path, documents: Iterable[Iterable[str]], tokenizer: Toke
     if about["count"] == 0:
         raise UserError("the data holds no text: check --data, --val_data and --text_column")
     losses.report()
+    files.write_text(index, json.dumps(about | {"digest": files.digest(path)}))
+
+
+def write_respelled(index: Path, whole: Tokens, tokenizer: Fitted) -> None:
+    """Write a cache of a fitted vocabulary's tokens from GPT-2's, without tokenising again."""
+    # List the spellings of the tokens that occur, end to end. The end of text spells itself.
+    blocks = np.array_split(whole.stream, 1 + len(whole.stream) // 2**20)
+    occurs = np.zeros(len(tokenizer.full.pieces), bool)
+    for block in blocks:
+        occurs[block] = True
+    spellings: list[list[int]] = [[] for _ in occurs]
+    for token in np.flatnonzero(occurs[:-1]):
+        spellings[token] = tokenizer.translate(token)
+    spellings[-1] = [tokenizer.eos]
+    table = np.fromiter(chain.from_iterable(spellings), "<u2")
+    sizes = np.array([len(spelling) for spelling in spellings])
+    table_ends = sizes.cumsum()
+
+    # Copy each token's stretch of that table to its place in the new stream.
+    path = index.with_suffix(".bin")
+    with files.replacing(path) as file:
+        for block in blocks:
+            counts = sizes[block]
+            shifts = np.repeat(table_ends[block] - counts.cumsum(), counts)
+            file.write(table[np.arange(len(shifts)) + shifts].data)
+    count = path.stat().st_size // 2
+    about = {"format": FORMAT, "tokenizer": tokenizer.name, "width": 2, "count": count}
     files.write_text(index, json.dumps(about | {"digest": files.digest(path)}))
 
 
@@ -190,14 +216,14 @@ def open_cache(index: Path) -> Tokens | None:
     return Tokens(stream, split, about["digest"], stretch)
 
 
-def cached(key: tuple, documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Tokens:
-    """Open the cache with this key, after writing it if need be."""
+def cached(key: tuple, write: Callable[[Path], None]) -> Tokens:
+    """Open the cache with this key, after calling `write(index)` if it is not there."""
     name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     index = CACHE / f"tokens-{name}.json"
     with files.writing(index), FileLock(index.with_suffix(".lock")):  # one process writes
         tokens = open_cache(index)
         if tokens is None:
-            write_cache(index, documents, tokenizer)
+            write(index)
             tokens = open_cache(index)
     assert tokens is not None
     return tokens
@@ -205,21 +231,23 @@ def cached(key: tuple, documents: Iterable[Iterable[str]], tokenizer: Tokenizer)
 
 def tokenise(corpus: Corpus, tokenizer: Tokenizer, max_docs: int = 0) -> Tokens:
     """Return a corpus's tokens. The last 5% validate, unless the data set says which do."""
-    if corpus.source_column:
-        max_docs *= 2  # a pair is two documents
+    limit = max_docs * (2 if corpus.source_column else 1)  # a pair is two documents
 
     def documents() -> Iterator[Iterable[str]]:
-        return islice(corpus.documents(), max_docs or None)
+        return islice(corpus.documents(), limit or None)
 
-    key = (corpus.key(), tokenizer.name, max_docs)
-    tokens = cached(key, documents(), tokenizer)
+    def write(index: Path) -> None:
+        if type(tokenizer) is Fitted:
+            write_respelled(index, tokenise(corpus, tokenizer.full, max_docs), tokenizer)
+        else:
+            write_cache(index, documents(), tokenizer)
 
-    # The key does not follow our code. So read the opening again, in case a reader was edited.
+    # The key follows the text. It holds the first tokens too, in case a tokenizer was edited.
+    key: tuple = corpus.key(limit), tokenizer.name, limit
     if not corpus.hubs:
-        group = next(groups(documents()), [])
-        opening = joined(tokenizer, group, encode_pieces(tokenizer, group))
-        if tokens.stream[: len(opening)].tolist() != opening:
-            tokens = cached((*key, opening), documents(), tokenizer)
+        opening = next(groups(documents()), [])[:2]
+        key = *key, encode_pieces(tokenizer, opening)
+    tokens = cached(key, write)
 
     hub = corpus.sources[0].hub
     if hub and hub.held_out_docs and len(corpus.sources) == 1 and not max_docs:

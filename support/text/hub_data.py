@@ -89,7 +89,9 @@ def scientific_papers(files: str) -> DataSet:
     return DataSet("armanc/scientific_papers", None, "validation", "article", rules, files)
 
 
+SIMPLE_WIKIPEDIA = "wikimedia/wikipedia:20231101.simple"
 NAMED = {
+    SIMPLE_WIKIPEDIA: DataSet("wikimedia/wikipedia", "20231101.simple", size="under 1 GB"),
     "openwebtext": DataSet(
         "Skylion007/openwebtext",
         held_out_docs=100_000,

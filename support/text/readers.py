@@ -39,13 +39,22 @@ def unpacked(path: Path) -> IO[bytes]:
     return pyarrow.input_stream(path, COMPRESSIONS[path.suffix.lower()])
 
 
+def is_unicode(text: str) -> bool:
+    """Tell whether a text is free of the half characters that stand for undecodable bytes."""
+    try:
+        text.encode()
+    except UnicodeError:
+        return False
+    return True
+
+
 def lines(path: Path, limit: int = -1) -> Iterator[str]:
     """Yield a file's lines, in pieces of at most `limit` characters, with no BOM and no CR."""
     number = 1
     try:
         with io.TextIOWrapper(unpacked(path), "utf-8-sig", "surrogateescape") as file:
             for line in iter(lambda: file.readline(limit), ""):
-                if re.search("[\0\ud800-\udfff]", line):  # what is not UTF-8 is read as these
+                if "\0" in line or not is_unicode(line):
                     raise UserError(f"{path}, line {number} is not UTF-8 text: save it as UTF-8")
                 number += line.count("\n")
                 yield line

@@ -62,9 +62,10 @@ class JsonTokenizer(Tokenizer):
         space = join(["a", "a"])[1:-1]
         return join(["a", name, "a"])[1:-1].removesuffix(space).encode()
 
-    def encodings(self, texts: list[str]) -> "list[tokenizers.Encoding]":
+    def encodings(self, texts: list[str], offsets: bool = False) -> "list[tokenizers.Encoding]":
+        encode = self.library.encode_batch if offsets else self.library.encode_batch_fast
         try:
-            return self.library.encode_batch(texts, add_special_tokens=False)
+            return encode(texts, add_special_tokens=False)
         except Exception as error:  # the library has no narrower class
             remedy = "add its unknown token to its vocabulary, or use another"
             raise UserError(f"the tokenizer cannot read this text ({error}): {remedy}") from None
@@ -74,7 +75,7 @@ class JsonTokenizer(Tokenizer):
 
     def aligned(self, text: str) -> tuple[list[int], list[str]]:
         """Use the library's offsets, because the tokens may spell the text in another case."""
-        (encoding,) = self.encodings([text])
+        (encoding,) = self.encodings([text], offsets=True)
         ends = [end for _, end in encoding.offsets]
         cuts = [0]
         for end, next_end in zip(ends, ends[1:]):

@@ -4,6 +4,8 @@ A flow's mistakes land on nearby vectors, so tokens that can stand in for each o
 The table is therefore a low-rank factor of which tokens neighbour which in the training text.
 """
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
@@ -23,13 +25,16 @@ def table(tokens: Tensor, K: int, channels: int, generator: Generator) -> Tensor
 
     # A token's row of this sparse matrix holds its left neighbours, and then its right ones.
     index = torch.stack([torch.cat([left, right]), torch.cat([right + K, left])])
-    with torch.sparse.check_sparse_tensor_invariants():
-        neighbours = torch.sparse_coo_tensor(index, affinity.repeat(2), (K, 2 * K))
+    with torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings(action="ignore"):
+        entries = torch.sparse_coo_tensor(index, affinity.repeat(2), (K, 2 * K))
+        # Compressed rows multiply many times as fast. torch warns that they are in beta.
+        neighbours = entries.to_sparse_csr()
+        transposed = entries.t().to_sparse_csr()
 
     # Find the matrix's leading left singular vectors, by subspace iteration.
     basis = torch.randn(K, channels, generator=generator)
     for _ in range(20):
-        basis = torch.linalg.qr(neighbours @ (neighbours.t() @ basis)).Q
+        basis = torch.linalg.qr(neighbours @ (transposed @ basis)).Q
     basis = F.pad(basis, (0, channels - basis.shape[1]))
 
     # The random part tells apart the tokens that keep the same company, or never occur.

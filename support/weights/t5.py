@@ -9,13 +9,13 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 from filelock import FileLock
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from support import CACHE, hub
+from support import CACHE, cli, hub
 from support.text.tokenizer import END, Fitted, Vocabulary
 from support.text.tokenizer_json import JsonTokenizer
 from support.weights import checkpoint
@@ -30,7 +30,24 @@ CHANNELS = 512
 UNKNOWN = 2
 STD = 0.2  # of its latents
 CACHE_LIMIT = 2**29  # the most numbers to keep on disk: 1 GB in float16
+MOST_WORDS = 2**20  # whose tokens are kept in memory
 REMEDY = "T5 lacks most non-Latin characters, so use --encoder=table"
+
+
+class WordByWord:
+    """Encodes each distinct word only once, which works because no T5 token spans two words."""
+
+    def __init__(self, encode_words: Callable[[list[str]], list[list[int]]]) -> None:
+        self.encode_words = encode_words
+        self.known: dict[str, list[int]] = {}
+
+    def __call__(self, words: list[str]) -> list[int]:
+        if len(self.known) > MOST_WORDS:
+            self.known = {}
+        known = self.known  # another thread may replace that dictionary meanwhile
+        new = list(set(words).difference(known))
+        known.update(zip(new, self.encode_words(new)))
+        return list(chain.from_iterable(map(known.__getitem__, words)))
 
 
 class T5(JsonTokenizer):
@@ -45,9 +62,14 @@ class T5(JsonTokenizer):
         for special in self.library.get_added_tokens_decoder():
             self.pieces[special] = b""
 
+    @functools.cached_property
+    def by_word(self) -> WordByWord:
+        return WordByWord(functools.partial(JsonTokenizer.encode, self))
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Break up any literal "</s>", which T5 would read as the end of the document."""
-        return super().encode([text.replace("</s>", "< /s>") for text in texts])
+        spaced = [text.replace("</s>", "< /s>").replace("\n", " ") for text in texts]
+        return [self.by_word(text.split(" ")) for text in spaced]
 
     def decode(self, tokens: Sequence[int], between: str = END, opening: bool = True) -> str:
         """Decode as ELF does, which takes out any space before a punctuation mark."""
@@ -71,22 +93,22 @@ class FittedT5(Fitted):
         self.unknown: int = self.originals.index(UNKNOWN)
         singles = [piece.decode() for piece in self.ids if len(piece.decode()) == 1]
         letters = re.escape("".join(singles).replace(" ", ""))
-        # This finds a word that the alphabet can spell, or else "" for a stretch that it cannot.
-        self.word = re.compile(f"( [{letters}]{{0,100}}|[{letters}]{{1,100}})|[^ {letters}]+")
+        # This finds a stretch that the alphabet can spell, or else "" for one that it cannot.
+        self.stretch = re.compile(f"( [{letters}]{{0,100}}|[{letters}]{{1,100}})|[^ {letters}]+")
+        self.by_word = WordByWord(self.spell_words)
+
+    def spell_words(self, words: list[str]) -> list[list[int]]:
+        rows = []
+        for word in words:
+            ids = []
+            for stretch in self.stretch.findall(f" {word}"):
+                ids += self.spell(stretch.encode()) if stretch else [self.unknown]
+            rows.append(ids)
+        return rows
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Normalise each text as T5 does, and spell it word by word."""
-        spellings = {"": [self.unknown]}
-        rows = []
-        for text in texts:
-            spaced = "".join(" " + word for word in unicodedata.normalize("NFKC", text).split())
-            row = []
-            for word in self.word.findall(spaced):
-                if word not in spellings:
-                    spellings[word] = self.spell(word.encode())
-                row += spellings[word]
-            rows.append(row)
-        return rows
+        return [self.by_word(unicodedata.normalize("NFKC", text).split()) for text in texts]
 
 
 class Latents:
@@ -124,7 +146,7 @@ def in_passes(encode: Encoder, tokens: Tensor, mask: Tensor) -> Tensor:
     """Encode many rows, a few at a time, into float16 on the CPU."""
     size = max(1, 2048 // tokens.shape[1])
     parts = list(zip(tokens.split(size), mask.split(size)))
-    bar = tqdm(parts, "encoding with T5", delay=2, leave=False)
+    bar = cli.progress(parts, "encoding with T5")
     return torch.cat([encode(rows, visible).half().cpu() for rows, visible in bar])
 
 
