@@ -23,6 +23,7 @@ import flow_sc
 from support import UserError
 from support.flags import VERBATIM, Count, Flags, Positive, Range, Share, marks_of
 from support.text.corpus import Corpus
+from support.text.hub_data import SIMPLE_WIKIPEDIA
 from support.text.prompts import Text
 from support.text.tokenizer import GPT2_VOCAB
 from support.weights import t5
@@ -66,7 +67,7 @@ class Config(Common):
     """The flags of every training run."""
 
     # The run.
-    preset: Literal["tiny", "paper"] = "paper"  # unless given: paper with CUDA, tiny without
+    preset: Literal["tiny", "small", "paper"] = "paper"  # by default paper on CUDA, else tiny
     loss: str = "duo"  # duo, nelbo, sedd (uniform-state), flow, masked or ar; it picks the schedule
     out_dir: Free[str] = ""  # the run's folder; by default under out/, named after the flags
     resume: Free[bool] = False  # continue the run in --out_dir, or this command's, or the only one
@@ -159,7 +160,7 @@ class UniformConfig(DiTConfig):
 
     # CTR-Reg.
     ctr_lambda: Fresh[float] = 0.0  # the weight of the penalty in Eq. 9; the paper uses 0.02
-    ctr_scale: Fresh[float] = 1.0  # multiplies --ctr_lambda; the tiny preset makes it 50,257 / K
+    ctr_scale: Fresh[float] = 1.0  # multiplies --ctr_lambda; tiny and small make it 50,257 / K
     ctr_gate: Fresh[bool] = False  # weight the penalty by 1 - t, and by 0 from t = 0.5
 
     # The noise.
@@ -230,8 +231,29 @@ TINY: Flags = dict(
     save_every=250, eval_every=600, flush_denormals=True, cpu_bf16=True,
 )
 
-# SEDD's scores are not log frequencies, and its schedule already favours little noise.
-TINY_SEDD: Flags = TINY | dict(unigram_init=False, time_bell=1.0)
+# What SEDD changes in the tiny and small presets. Its scores are not log frequencies, and its
+# schedule already favours little noise.
+SEDD_CHANGES: Flags = dict(unigram_init=False, time_bell=1.0)
+
+# What both small recipes share: Simple English Wikipedia, for some minutes on a large GPU.
+SMALL_SHARED: Flags = dict(
+    data=SIMPLE_WIKIPEDIA, vocab_size=8192, fit_vocab=True, length=256, depth=8,
+    lr=2e-3, muon_lr=0.01, weight_decay=0.05, warmup_steps=200, lr_decay=0.5,
+    save_every=2000, eval_every=4000, flush_denormals=True, cpu_bf16=True,
+)
+
+# 11M parameters. This is the recipe of demo-novels.
+SMALL: Flags = SMALL_SHARED | dict(
+    width=256, heads=4, cond_width=64, dropout=0.0,
+    local_init=True, open_init=True, unigram_init=True,
+    batch_size=192, micro_batch=192, max_steps=10_000, eval_size=192,
+    embedding_lr=8.0, beta2=0.99, time_bell=4.0, clean_stride=2,
+)
+
+# A fine-tune of such a model is short and gentle, so that it suits a CPU and a small text.
+SMALL_FINE_TUNE: Flags = SMALL | dict(
+    batch_size=4, max_steps=200, warmup_steps=10, lr=3e-4, muon_lr=0.001, eval_size=16,
+)
 
 # A start from a pretrained masked LM, which brings its own network and tokens.
 PAPER_MASKED_LM: Flags = dict(
@@ -246,6 +268,7 @@ TINY_MASKED_LM: Flags = dict(
     time_bell=4.0, clean_stride=2,
     eval_every=600, eval_size=24, flush_denormals=True, cpu_bf16=True,
 )
+SMALL_MASKED_LM: Flags = PAPER_MASKED_LM | dict(data=SIMPLE_WIKIPEDIA, max_docs=0)
 
 # ELF-B, with 105M parameters, on T5's latents of OpenWebText; and what --size changes.
 PAPER_FLOW: Flags = dict(
@@ -274,6 +297,12 @@ TINY_T5_FLOW: Flags = dict(
     channels=64, bottleneck=64, width=96, depth=3, heads=4,
     batch_size=20, max_steps=20_000, warmup_steps=100, lr=4e-3, muon_lr=0.02,
     save_every=250, eval_every=2000, eval_size=100, flush_denormals=True, cpu_bf16=True,
+)
+
+# 16M parameters, on the leading components of T5's latents.
+SMALL_FLOW: Flags = SMALL_SHARED | dict(
+    channels=128, bottleneck=128, width=384, heads=6,
+    batch_size=200, micro_batch=200, max_steps=16_000, eval_size=100,
 )
 
 # fmt: on

@@ -88,7 +88,7 @@ def default_checkpoint(given: Flags, device: str) -> str:
             say(f"no --ckpt, so using the newest local run, {folder}")
             return folder
 
-    name = "demo-tales-ctr"
+    name = "demo-novels-ctr"
     flags_of_flows = names_of(FlowSamplerConfig) - names_of(SamplerConfig)
     if given.keys() & flags_of_flows:
         name = "demo-fables"

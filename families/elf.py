@@ -26,6 +26,7 @@ import flow_sc
 from config import (
     FLOW_SIZES,
     PAPER_FLOW,
+    SMALL_FLOW,
     TINY_FLOW,
     TINY_T5_FLOW,
     FlowConfig,
@@ -299,6 +300,8 @@ class Flow(SelfConditioned):
         """Pick the preset for the encoder, and apply --size to it."""
         if chosen["preset"] == "paper":
             preset = PAPER_FLOW
+        elif chosen["preset"] == "small":
+            preset = SMALL_FLOW
         elif chosen.get("encoder") == "t5":
             preset = TINY_T5_FLOW
         else:
@@ -311,7 +314,7 @@ class Flow(SelfConditioned):
         values = super().derived(config)
         if config.encoder == "t5" and not config.fit_vocab:
             values["vocab_size"] = t5.VOCAB
-        if config.encoder == "table" and config.preset == "tiny":
+        if config.encoder == "table" and config.preset != "paper":
             values["ace_scale"] = (config.channels / t5.CHANNELS) ** 0.5
         return values
 

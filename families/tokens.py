@@ -45,6 +45,10 @@ class Family(Model):
     def preset(cls, chosen: Flags, pretrained: bool) -> Flags:
         if chosen["preset"] == "tiny":
             return presets.TINY_MASKED_LM if pretrained else presets.TINY
+        if chosen["preset"] == "small":
+            if pretrained:
+                return presets.SMALL_MASKED_LM
+            return presets.SMALL_FINE_TUNE if chosen.get("init_from") else presets.SMALL
         return presets.PAPER_MASKED_LM if pretrained else presets.PAPER
 
     # The network.
@@ -208,19 +212,24 @@ class Family(Model):
     # Sampling.
 
     def sampler_defaults(self, flags: Flags) -> Flags:
-        """A question gets one answer, the likeliest."""
+        """A question gets one answer, the likeliest. A CPU writes fewer texts of a larger model."""
         defaults: Flags = {}
+        is_one_prompt = isinstance(flags.get("prompt", ""), str) and not flags.get("repair")
         if self.config.source_column:
             if not self.SCORES:
                 defaults["temperature"] = 0.0
-            if isinstance(flags["prompt"], str):
+            if is_one_prompt:
                 defaults["num_samples"] = 1
+        elif is_one_prompt and self.config.preset == "small" and self.device.type == "cpu":
+            defaults["num_samples"] = 2
         return defaults
 
     def default_steps(self) -> int:
         """Take about one step for each token to write."""
         if self.config.source_column:
             return self.stored.answer_length
+        if self.config.pack and self.config.preset == "small":
+            return min(self.config.length, 64)  # more would keep a laptop waiting
         if self.config.pack:
             return self.config.length
         # Tokens that change in one step cannot see each other, which can break a short record.

@@ -23,7 +23,7 @@ from torch import Generator, Tensor
 import ctr_reg
 import curriculum
 import usdm
-from config import TINY_SEDD, Config, UniformConfig, UniformSamplerConfig
+from config import SEDD_CHANGES, Config, UniformConfig, UniformSamplerConfig
 from families.base import FAMILIES
 from families.tokens import Family
 from support import UserError, runtime
@@ -383,7 +383,7 @@ class Uniform(Family):
 
         # The penalty's effect goes with ctr_lambda * K, so a smaller vocabulary needs more of it.
         # Among a few letters no token is implausible, so there the scale stops growing.
-        if config.preset == "tiny" and not cls.SCORES:
+        if config.preset != "paper" and not cls.SCORES:
             K = config.vocab_size if config.tokenizer == "gpt2" else max(config.vocab_size, 2048)
             values["ctr_scale"] = GPT2_VOCAB / K
 
@@ -443,9 +443,8 @@ class SEDD(Uniform):
 
     @classmethod
     def preset(cls, chosen: Flags, pretrained: bool) -> Flags:
-        if chosen["preset"] == "tiny":
-            return TINY_SEDD
-        return super().preset(chosen, pretrained)
+        preset = super().preset(chosen, pretrained)
+        return preset if chosen["preset"] == "paper" else preset | SEDD_CHANGES
 
 
 def schedule_for(config: Config) -> usdm.Schedule:

@@ -27,6 +27,12 @@ TrainStep = Callable[[Run, Batch, int], object]
 WEEK = timedelta(days=7)
 MOST_CPU_TOKENS = 2**14  # at once; a process that outgrows a CPU's memory is simply killed
 
+OTHER_PRESETS = {
+    "tiny": "--preset=small and --preset=paper need a GPU",
+    "small": "--preset=tiny suits a laptop",
+    "paper": "--preset=small takes minutes on a GPU, and --preset=tiny suits a laptop",
+}
+
 
 class Rehearsed(NamedTuple):
     asked: Config  # the settings as they were asked for, which are the ones saved
@@ -73,14 +79,14 @@ def announce(config: Config, start: Checkpoint, device: torch.device) -> None:
     with torch.device("meta"):  # this builds the model without any memory
         model = families.of(asdict(config))(config, start)
     size = sum(parameter.numel() for parameter in model.parameters())
-    other = "--preset=paper needs a GPU"
-    if config.preset == "paper":
-        other = "--preset=tiny suits a laptop"
+    other = OTHER_PRESETS[config.preset]
     precision = runtime.pick_precision(config.precision, device, config.cpu_bf16)
     what = f"{config.loss} loss, {size:,} parameters, on {device} in {precision}"
     say(f"preset {config.preset} ({other}): {what}")
     for hub in config.corpus(config.data).hubs:
         say(f"to download, unless it is cached: {hub.about}")
+        if config.preset == "paper" and hub.held_out_docs:
+            say("for a first run on a GPU, stop this one and give --preset=small")
     for note in model.notes():
         say(note)
 

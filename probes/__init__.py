@@ -33,7 +33,7 @@ class Panel(NamedTuple):
 
     x: str
     y: str
-    series: tuple[str, ...] = ("ckpt", "corpus", "ace_lambda")  # the columns that tell lines apart
+    series: tuple[str, ...] = ("ckpt", "told", "corpus", "ace_lambda")  # these tell lines apart
     log_x: bool = False
     log_y: bool = False
     by: str = ""  # a column that gets a plot for each of its values

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # The columns that say which row is which.
 NAMING = {
-    *("ckpt", "corpus", "texts", "run", "method", "setting", "direction", "spans"),
+    *("ckpt", "corpus", "texts", "run", "method", "setting", "direction", "spans", "told"),
     *("rate", "alpha", "ace_lambda", "lambda_K", "fraction", "steps", "greedy_steps"),
 }
 # The columns that a table leaves to the file, unless its probe asks for them.

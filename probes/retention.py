@@ -21,6 +21,7 @@ TokenLab = Lab[Family, TokenSamplerConfig]
 
 ACCURACIES = ("clean_acc", "corrupted_acc", "overall_acc", "copy_rate")
 GROUPS = ("corrupted, wrong", "corrupted, right", "clean, wrong", "clean, right")
+TRUE_LEVEL = "the true noise level"
 DRAWS = 10  # of noise, for each row's bound
 
 
@@ -70,6 +71,19 @@ def beside_plain(lab: Lab, rows: list[Row], *keys: str) -> Iterator[tuple[Row, R
                     yield row, by_name[rival]
 
 
+def readings(model: Uniform, rate: float) -> dict[str, float]:
+    """List the noise levels that a network may be told, when a share p of the tokens is corrupted.
+
+    The paper sets its time input "to the corruption level corresponding to p". That may mean the
+    true level, or t = p. They agree under DUO's schedule, but under SEDD's t = p is far less noise.
+    """
+    told = {TRUE_LEVEL: rate}
+    alpha, _ = model.schedule(torch.tensor(rate, dtype=torch.float64))
+    if abs(1 - alpha - rate) > 0.002:
+        told["t = p"] = float(1 - alpha)
+    return told
+
+
 @probe(
     "uniform",
     "CTR-Reg Figure 1; Tables 1, 7, 9, 12-16, 18, 20, 21",
@@ -84,14 +98,15 @@ def corruption(lab: UniformLab) -> Rows:
             x = held_out.batch.x
             for rate in lab.progress(lab.sweep(0.1, 0.2, 0.3, 0.4, below=1), name):
                 z = damage(x, rate, model.config.vocab_size, runtime.seeded(lab.seed, rate))
-                row = {"ckpt": name, "rate": rate} | about
-                rows.append(row | accuracies(x, z, model.guess(z, rate, bonus)))
+                for told, level in readings(model, rate).items():
+                    row = {"ckpt": name, "told": told, "rate": rate} | about
+                    rows.append(row | accuracies(x, z, model.guess(z, level, bonus)))
 
     # The paper's tables average over the rates, and then over the corpora.
     for column in ACCURACIES:
-        add_mean(rows, column, f"mean_{column}", over_same=("ckpt", "corpus"))
-        add_mean(rows, column, f"grand_{column}", over_same=("ckpt",))
-    for row, plain in beside_plain(lab, rows, "corpus", "rate"):
+        add_mean(rows, column, f"mean_{column}", over_same=("ckpt", "told", "corpus"))
+        add_mean(rows, column, f"grand_{column}", over_same=("ckpt", "told"))
+    for row, plain in beside_plain(lab, rows, "told", "corpus", "rate"):
         row["gain_acc"] = row["clean_acc"] - plain["clean_acc"]
     add_mean([row for row in rows if "gain_acc" in row], "gain_acc", "headline_gain_acc")
     yield from rows

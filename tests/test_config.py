@@ -1,4 +1,5 @@
 import runpy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -63,3 +64,13 @@ def test_a_count_past_the_limit_is_refused_at_once(flag):
 
 def test_the_papers_models_take_the_rows_at_once_that_were_measured():
     assert [resolved(loss=loss).micro_batch for loss in ("duo", "sedd", "flow")] == [64, 64, 32]
+
+
+def test_the_small_preset_is_the_recipe_of_the_novels_and_of_the_measured_flow():
+    shipped = families.load("demo-novels-ctr", "cpu").config
+    small = resolved(preset="small", ctr_lambda=0.02)
+    assert replace(small, data="", val_data="andersen") == shipped
+    assert small.corpus(small.data).hubs[0][:2] == ("wikimedia/wikipedia", "20231101.simple")
+    config = resolved(preset="small", loss="flow")
+    flow = families.FAMILIES["flow"](config, checkpoint.Checkpoint({}))
+    assert sum(p.numel() for p in flow.parameters()) == 15_946_880

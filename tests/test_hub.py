@@ -125,7 +125,7 @@ def test_a_download_that_cannot_happen_is_named(offline, line, wanted):
 @pytest.mark.slow
 def test_the_real_commands_need_no_network_and_no_compiler(offline):
     trained = command("train.py", *small("--ctr_lambda=0.02 --max_steps=5"), env=offline)
-    assert trained.returncode == 0 and trained.stderr.startswith("preset tiny (--preset=paper")
+    assert trained.returncode == 0 and trained.stderr.startswith("preset tiny (--preset=small")
     assert "CTR-Reg weight 3.35" in trained.stderr and "tokens/s" in trained.stderr
 
     steered = command("sample.py", "--ace_lambda=2", "--num_samples=1", env=offline)

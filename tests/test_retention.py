@@ -46,3 +46,14 @@ def test_two_runs_are_told_apart_by_their_paired_difference(runs):
         second["bits_per_byte"] - first["bits_per_byte"], abs=1e-5
     )
     assert 0 < low < high and second["bits_per_byte_ci"][0] < first["bits_per_byte_ci"][1]
+
+
+def test_sedd_is_told_the_true_noise_level_and_then_t_equals_p(runs):
+    for loss, levels in ("duo", [0.2]), ("sedd", [0.2, 1 - math.exp(-1e-4 * 2e5**0.2)]):
+        lab, sigmas = lab_with(lambda z, a: z, runs[loss]), []
+        (model,) = lab.models
+        lab.options.sweep, lab.options.eval_size, infer = "0.2", 4, model.infer
+        model.infer = lambda z, sigma, f=infer, kept=sigmas: kept.append(sigma[0]) or f(z, sigma)
+        told = [row["told"] for row in retention.corruption(lab)]
+        assert told == ["the true noise level", "t = p"][: len(levels)]
+        assert [1 - math.exp(-sigma) for sigma in sigmas] == pytest.approx(levels, rel=1e-4)

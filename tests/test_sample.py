@@ -2,18 +2,20 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import GOLDEN, ROOT, fit, rows_of
+from conftest import GOLDEN, ROOT, STORIES, fit, probed, rows_of, saved
 
 import ace
 import families
 import nanodlm
 import sample
+import train
 from families import self_conditioned
-from support import runtime
+from support import cli, runtime
 from support.text import data, prompts
 from support.text.tokenizer import END
 from support.weights import sources
@@ -138,3 +140,21 @@ def test_a_closed_pipe_ends_sampling_without_a_complaint(runs):
 def test_the_control_of_a_sweep_over_the_dose_is_accepted(capsys):
     flags = ["--ckpt=demo-kjv", "--churn=3", "--direction_samples=1000", "--steps=2"]
     assert printed(capsys, *flags, "--ace_lambda=0").out == printed(capsys, *flags).out
+
+
+def test_the_novels_are_the_default_and_need_no_data_to_be_probed_or_much_to_be_tuned(capsys):
+    said = printed(capsys, "--steps=2")
+    assert "using demo-novels-ctr" in said.err and said.err.count("--- ") == 2
+    plain, ctr = probed("corruption --ckpt=demo-novels,demo-novels-ctr --sweep=0.2 --eval_size=4")
+    assert plain["corpus"] == "andersen" and ctr["clean_acc"] > plain["clean_acc"] + 0.25
+
+    Path("my.txt").write_text(STORIES[0])
+    flags = "--init_from=demo-novels-ctr --data=my.txt --max_steps=1 --length=16 --out_dir=run"
+    train.main(flags.split())
+    assert saved("run")["config"]["batch_size"] == 4 and not saved("run")["config"]["val_data"]
+
+
+def test_no_progress_bar_is_written_into_a_log_file(capsys):
+    for _ in cli.progress(range(2), "waiting"):
+        time.sleep(0.6)
+    assert capsys.readouterr().err == ""
