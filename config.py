@@ -393,7 +393,7 @@ class AceSamplerConfig(SamplerConfig):
     # ACE.
     ace_lambda: float = 0.0  # how much of the direction to subtract; the paper uses 2
     ace_scale: float | None = None  # multiplies --ace_lambda; by default the checkpoint's
-    direction: str = ""  # a file with the direction; by default it is found from samples
+    direction: str = ""  # an export or a file that has d; by default it is found from samples
     direction_samples: LimitedCount = 400  # how many samples the direction is found from
 
 

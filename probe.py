@@ -11,7 +11,6 @@ are in probes/, and `python probe.py NAME --help` lists one's flags.
 
 import importlib
 import inspect
-import json
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ import probes
 from config import UniformSamplerConfig
 from families.masked import MaskedSamplerConfig
 from families.paired import PairsSamplerConfig
-from probes import PROBES, Probe, Row, figures
+from probes import PROBES, Probe, Row, figures, results
 from probes.lab import FlowLab, Lab
 from probes.options import ProbeConfig
 from support import UserError, cli, files, flags
@@ -82,18 +81,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     lab: Lab = lab_class(probe.needs, given)
     path = Path(lab.options.out_dir, name)
     path.parent.mkdir(parents=True, exist_ok=True)
+    results.replaced_digests(path)  # refuse now, and not after the work
     rows = rows_of(probe, lab)
 
+    contents = {".jsonl": files.json_lines(rows).encode()}
     try:
         print(figures.table(rows, probe.shown), flush=True)
-    finally:  # a closed pipe must not lose the files, nor a full disk the table
-        files.write_rows(path.with_suffix(".jsonl"), rows)
-        settings = {"format": 1, "probe": name} | lab.settings_used()
-        files.write_text(path.with_suffix(".settings.json"), json.dumps(settings, indent=1))
-    try:
-        figures.save(path.with_suffix(".png"), probe.question, rows, probe.panels)
+        contents |= figures.pictures(probe.question, rows, probe.panels)
     except ModuleNotFoundError as error:
         cli.say(f"no figure: {cli.explanation(error)}")
+    finally:  # a closed pipe must not lose the files, nor a full disk the table
+        results.write(path, contents, lab.settings_used(probe.flags))
     cli.say(f"wrote {path}.*; the .jsonl has every column")
 
 

@@ -73,12 +73,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def default_checkpoint(given: Flags, device: str) -> str:
     """Choose the newest run under out/ that takes these flags, or else a shipped demo that does."""
-    for folder, stored in sources.local_runs():
+    for folder in sources.local_runs():
         try:
+            stored = sources.load(folder, verify=False)
             config = families.settings_of(stored, folder)
-        except UserError as error:
-            say(f"skipping {folder}: {error}")
-            continue
+        except (UserError, OSError):
+            continue  # such as a run of a fork that was not given
         takes_the_flags = given.keys() <= names_of(families.of(stored.config).Sampler)
         if config.source_column:
             takes_the_flags &= "prompt" in given or "sources" in given
@@ -135,7 +135,7 @@ def print_sample(
 ) -> None:
     """Print a text on standard output. For --repair, also show what was changed."""
     text = sample.text.rstrip()
-    if not isinstance(template, prompts.Typed):  # what the user typed keeps its spacing
+    if not isinstance(template, prompts.Typed | prompts.Question):  # those keep their indentation
         text = text.lstrip()
     spans = show.repeats(text) if options.show else [(text, False)]
     say(f"--- {index + 1} ---")

@@ -3,9 +3,12 @@
     python examples/lm_eval_adapter.py --model nanodlm --model_args ckpt=demo-tales --tasks piqa
 
 For diffusion, a log-likelihood is an estimate of a lower bound, from `draws` draws of noise, and
-"greedy decoding" is the model's default sampler at temperature 0.
+"greedy decoding" is the model's default sampler at temperature 0. The harness asks of every
+continuation whether greedy decoding writes it, which costs one sample for each context. The
+accuracy of a multiple-choice task does not use the answer, so check_greedy=False can skip it.
 """
 
+import functools
 import sys
 from pathlib import Path
 
@@ -33,6 +36,7 @@ class NanoDLM(TemplateLM):
         ckpt: str,
         draws: int = 32,
         seed: int = 0,
+        check_greedy: bool = True,
         device: str = "auto",
         precision: str = "auto",
         batch_size: object = None,  # the harness always passes these two, and they change no result
@@ -45,7 +49,9 @@ class NanoDLM(TemplateLM):
         self._device = self.model.device
         self.draws = int(draws)
         self.seed = int(seed)
+        self.check_greedy = check_greedy
         self.rows_sampled = 0
+        self.last_row = functools.lru_cache(64)(self.last_row)  # a question's choices share one
 
     @property
     def eot_token_id(self) -> int:
@@ -61,7 +67,7 @@ class NanoDLM(TemplateLM):
             if context == [self.eot_token_id]:  # an empty context; each row starts with that token
                 context = []
             (nats,) = self.model.nll([continuation], self.draws, self.seed, contexts=[context])
-            is_greedy = self.is_greedy(context, continuation)
+            is_greedy = self.check_greedy and self.is_greedy(context, continuation)
             results.append((-float(nats), is_greedy))
             self.cache_hook.add_partial("loglikelihood", texts, results[-1])
         return results
@@ -83,9 +89,12 @@ class NanoDLM(TemplateLM):
         if flags.get("temperature"):  # the harness repeats a request to get different samples
             self.rows_sampled += 1
             seed = self.seed * 2**32 + self.rows_sampled
+        return self.last_row(tuple(prompt), seed, **flags)[1 + len(prompt) :][:count]
+
+    def last_row(self, prompt: tuple[int, ...], seed: int, **flags: float) -> list[int]:
         # The -1 asks for a token, so that even an empty context is read as a prompt.
         *_, last = self.model.states(prompt=[[*prompt, -1]], seed=seed, **flags)
-        return last[0, 1 + len(prompt) :][:count].tolist()
+        return last[0].tolist()
 
     def is_greedy(self, context: list[int], continuation: list[int]) -> bool:
         """Decode greedily for as long as that gives the continuation."""
@@ -106,6 +115,8 @@ class NanoDLM(TemplateLM):
         if arguments.get("do_sample"):
             arguments = {"temperature": 1.0} | arguments
         arguments = normalize_gen_kwargs(arguments)
+        if arguments.get("num_beams") == 1:  # that is no beam search
+            del arguments["num_beams"]
         unknown = arguments.keys() - GENERATION_ARGUMENTS
         if unknown:
             raise ValueError(f"nanodlm cannot generate with {min(unknown)}: drop that argument")
@@ -127,4 +138,6 @@ class NanoDLM(TemplateLM):
 
 
 if __name__ == "__main__":
+    if not any(word.startswith("--device") for word in sys.argv):
+        sys.argv.append("--device=auto")  # the harness would assume cuda:0
     cli_evaluate()

@@ -25,7 +25,6 @@ from support.files import Row
 from support.flags import Flags, names_of, split, typed
 from support.head import Loss
 from support.text import pairs, prompts, tokenizer_json
-from support.text.corpus import Corpus
 from support.text.rows import Batch, HeldOut, Layout, Rows
 from support.text.tokenizer import BPE, END, GPT2_VOCAB, Characters, Fitted, Tokenizer
 from support.weights.checkpoint import Checkpoint
@@ -276,10 +275,8 @@ class Model(nn.Module):
                 raise UserError("--prompt and --sources both give the questions: drop one")
             if not column:
                 raise UserError(f"{self.name} was not trained on pairs: use --prompt")
-            questions = list(Corpus(flags["sources"], flags.get("source_column") or column).texts())
-            while questions and not questions[-1]:
-                questions.pop()
-            flags["prompt"] = questions
+            questions = pairs.questions_in(flags["sources"], flags.get("source_column") or column)
+            flags["prompt"] = prompts.readable(questions, self.tokenizer, self.layout)
         if column and not flags.get("prompt"):
             raise UserError(f"{self.name} answers questions: give --prompt, or a file of --sources")
         return self.Sampler(**self.sampler_defaults(flags) | flags)

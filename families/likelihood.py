@@ -139,8 +139,8 @@ def rows_after(model: "Family", text: Text, context: Text) -> Iterator[tuple[Ten
 def row_of_pair(model: "Family", answer: Text, source: Text) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the one row that holds a source and its answer, and where it is given."""
     layout = model.layout
-    source_ids = prompts.source_ids(source, model.tokenizer, layout)
-    answer_ids = prompts.source_ids(answer, model.tokenizer, layout)
+    source_ids = prompts.pair_ids(source, model.tokenizer, layout)
+    answer_ids = prompts.pair_ids(answer, model.tokenizer, layout, is_answer=True)
     if len(pairs.opening(source_ids, layout)) + len(answer_ids) >= layout.length:
         raise UserError(
             f"{source!r:.40} and its answer are over the model's {layout.length} tokens"

@@ -6,7 +6,7 @@ network needs no time, and is asked only about masks. A token once written is ne
 Time runs from t = 0 (clean) to t = 1 (all masks). Here a mask is -1, and the network sees it as K.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -132,29 +132,52 @@ class Masked(Family):
         self, s: MaskedSamplerConfig, z: Tensor, generators: list[Generator]
     ) -> Iterator[Tensor]:
         """Fill the masks that the network is surest of first. See confidence.py."""
-        for steps_left in range(self.total_steps(s), 0, -1):
+        eos = self.tokenizer.eos
+        too_early = torch.zeros_like(z, dtype=torch.bool)  # where the text may not end
+        steps = self.total_steps(s)
+
+        def allowed(logits: Tensor, too_early: Tensor) -> Tensor:
+            logits[:, eos].masked_fill_(too_early.to(logits.device), -torch.inf)
+            return logits
+
+        def measured(measure: Callable[[Tensor], Tensor], features: Tensor, rows: Tensor) -> Tensor:
+            def of_allowed(logits: Tensor, too_early: Tensor) -> Tensor:
+                return measure(allowed(logits, too_early))
+
+            where = (z[rows] == MASK).to(self.device)
+            early = too_early[rows].to(self.device)
+            return self.each_token(of_allowed, features, early, where=where).cpu()
+
+        for step in range(steps):
             u, quantiles = usdm.uniforms(generators, 2, z.shape[1]).unbind(1)
             rows = (z == MASK).any(1)  # a finished row needs no more passes
             if rows.any():
                 masks = z[rows] == MASK
                 features = self.infer(*self.shown(z[rows]))
-                where = masks.to(self.device)
-                entropy = self.each_token(confidence.entropy, features, where=where).cpu()
+
+                # The padding at the end of an answer's slot is always the surest token, and once it
+                # is written so is its neighbour. Left alone, that would eat the whole answer. So an
+                # answer may not end before the length that the first pass finds typical.
+                if step == 0 and self.config.source_column and s.temperature < 1:
+                    ended = measured(lambda logits: logits.softmax(-1)[:, eos], features, rows)
+                    too_early[rows] = ended < 0.5
+
+                entropy = measured(confidence.entropy, features, rows)
                 if s.order == "random":
                     sureness = u[rows]
                 elif s.order == "entropy":
                     sureness = -entropy
                 else:
-                    sureness = self.each_token(SURENESS[s.order], features, where=where).cpu()
+                    sureness = measured(SURENESS[s.order], features, rows)
 
                 # Fill enough to finish on time, and more if the entropy bound allows.
-                count = (masks.sum(1) / steps_left).ceil()
+                count = (masks.sum(1) / (steps - step)).ceil()
                 chosen = confidence.surest(sureness, masks, count)
                 if s.entropy_bound is not None:
                     chosen |= confidence.within_bound(entropy, masks, s.entropy_bound, sureness)
                 filling = torch.zeros_like(z, dtype=torch.bool)
                 filling[rows] = chosen
-                logits = self.head(features[chosen])
+                logits = allowed(self.head(features[chosen]), too_early[filling])
                 z = z.masked_scatter(filling, drawn(logits, s, quantiles[filling]))
             yield z
 

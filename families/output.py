@@ -4,7 +4,7 @@ import importlib
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from config import AceSamplerConfig, Config, OutputConfig, PromptSamplerConfig, 
 from families.sampling import Sample, samples
 from support import UserError, files, show
 from support.cli import say
+from support.text import pairs
 from support.weights.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 def require_new_files(options: OutputConfig) -> None:
     """Refuse to replace a file. Also fail now, and not after sampling, if a GIF cannot be drawn."""
     for flag, name in ("out", options.out), ("gif", options.gif):
-        if name and Path(name).exists() and Path(name).stat().st_size:
-            raise UserError(f"{name} exists: delete it, or choose another --{flag}")
+        if name:
+            files.require_new(name, flag)
     if options.out.lower().endswith((".csv", ".tsv", ".parquet", ".xlsx")):
         raise UserError("--out writes JSON lines: give a name that ends in .jsonl")
     if options.gif:
@@ -65,17 +66,23 @@ class Recorder:
         self.watch = self.film if self.is_live or options.gif else None
 
     def add(self, sample: Sample) -> None:
-        """Keep a sample, and append it to --out."""
-        row: files.Row = {"text": sample.text, "tokens": sample.tokens}
-        if isinstance(self.s, PromptSamplerConfig) and self.s.sources:
-            row["source"] = self.s.prompts[len(self.samples) % len(self.s.prompts)]
-        if self.options.out:
-            files.append_row(Path(self.options.out), row)
         self.samples.append(sample)
 
+    def rows(self) -> list[files.Row]:
+        """Make the rows of --out. An answer to --sources comes with its question."""
+        rows = [{"text": sample.text, "tokens": sample.tokens} for sample in self.samples]
+        if isinstance(self.s, PromptSamplerConfig) and self.s.sources:
+            column = self.s.source_column or self.model.config.source_column
+            for row, question in zip(rows, cycle(pairs.questions_in(self.s.sources, column))):
+                row["source"] = question
+        return rows
+
     def finish(self) -> None:
-        """Write the GIF, and print the figures."""
+        """Write the files, and print the figures."""
         options = self.options
+        require_new_files(options)  # somebody may have taken a name meanwhile
+        if options.out:
+            files.write_rows(Path(options.out), self.rows())
         if options.gif:
             show.save_gif(Path(options.gif), self.film.frames)
         is_prose = not self.model.config.source_column

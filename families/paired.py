@@ -21,6 +21,7 @@ from support.text.rows import Batch, Layout
 class PairsConfig(FlowConfig):
     # The data.
     source_length: int = 0  # sources are cut to this; by default half of --length
+    source_eos: bool = False  # end each source with </s>, as the released models expect
 
     def validate(self) -> None:
         super().validate()
@@ -83,7 +84,9 @@ class Paired(Flow):
 
     @property
     def layout(self) -> Layout:
-        return replace(super().layout, source_length=self.config.source_length, answer_length=0)
+        config = self.config
+        layout = replace(super().layout, answer_length=0)
+        return replace(layout, source_length=config.source_length, source_eos=config.source_eos)
 
     @classmethod
     def derived(cls, config: PairsConfig) -> Flags:

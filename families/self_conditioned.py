@@ -25,7 +25,7 @@ from config import AceSamplerConfig
 from families.base import Model
 from families.sampling import Sample, samples
 from support import CACHE, UserError, runtime
-from support.weights import checkpoint
+from support.weights import checkpoint, sources
 from support.weights.checkpoint import Direction
 
 # No flag can give a negative seed, so a user's samples are never those that found d.
@@ -143,9 +143,9 @@ def direction(model: SelfConditioned, s: AceSamplerConfig) -> Tensor:
 
 def direction_in_file(name: str, channels: int) -> Tensor:
     """Read d from an export, from our cache, or from a file of the ACE authors'."""
-    d = checkpoint.read(Path(name))
+    d = checkpoint.read(Path(name)) if Path(name).is_file() else vars(sources.load(name))
     if isinstance(d, dict):
-        d = d.get("direction", d).get("d")
+        d = (d.get("direction") or d).get("d")
     if not isinstance(d, Tensor) or d.numel() != channels or not 0 < d.float().norm() < torch.inf:
         raise UserError(f"{name} is no direction in {channels} channels: give another")
     return F.normalize(d.detach().float().flatten(), dim=0)

@@ -22,7 +22,7 @@ from support.text import corpus
 from support.weights import masked_lm, sources
 from support.weights.checkpoint import Checkpoint
 
-# These describe one body of text together, so a fine-tune on new --data keeps none of them.
+# These describe one body of text together, so a fine-tune on new --data lets them go.
 DATA_SETTINGS = {"data", "val_data", "text_column", "source_column", "max_docs", "lines"}
 
 
@@ -126,8 +126,9 @@ def source_settings(source: Checkpoint, given: Flags) -> Flags:
     dropped = config.marked("fresh") - DATA_SETTINGS
     if "data" in given:
         dropped |= DATA_SETTINGS
-    # A release does not say how its rows were laid out, and pairs have a layout of their own.
-    if source.step == 0 or config.source_column or given.get("source_column"):
+    if config.source_column and "source_column" not in given:  # it stays a model of pairs
+        dropped -= {"source_column", "text_column"}
+    if config.source_column or given.get("source_column"):  # pairs have a layout of their own
         dropped.add("pack")
 
     ctr_lambda = source.config.get("ctr_lambda")
@@ -237,7 +238,7 @@ def folder_to_resume(given: Flags) -> str:
         folder = new_run(given).config.out_dir
         if Path(folder, "ckpt.pt").exists():
             return folder
-    runs = [folder for folder, _ in sources.local_runs()]
+    runs = sources.local_runs()
     if len(runs) > 1:
         raise UserError(f"there are several runs: add --out_dir= with one of {', '.join(runs)}")
     return runs[0] if runs else "out"
@@ -294,9 +295,9 @@ def claimed_folder(config: Config) -> AbstractContextManager:
                 remedy = "choose another --out_dir for a new run, or add --resume to go on"
                 raise UserError(f"{folder / 'ckpt.pt'} exists: {remedy}")
         else:
-            for path in folder / "config.json", folder / "log.jsonl":
-                if path.exists():
-                    raise UserError(f"{path} exists: choose another --out_dir")
+            for name in "config.json", "log.jsonl", "before-divergence.pt":
+                if (folder / name).exists():
+                    raise UserError(f"{folder / name} exists: choose another --out_dir")
 
     with files.writing(folder / "ckpt.pt"), suppress(Timeout):
         return FileLock(folder / f".lock{RANK or ''}").acquire(timeout=0)

@@ -43,7 +43,7 @@ def own_vocabulary(config: Config) -> tuple[Vocabulary | str | None, int]:
     validation = config.corpus(config.val_data).documents() if config.val_data else []
     alphabet: set[str] = set()
     for document in chain(documents, validation):
-        for piece in data.pieces(document):
+        for piece in data.pieces(document, strip=not config.source_column):
             alphabet.update(piece.text)
     vocabulary = {ord(letter): letter.encode().decode("latin-1") for letter in sorted(alphabet)}
     vocabulary[-1] = ""  # the end of text

@@ -14,6 +14,7 @@ from probes.lab import Lab
 from support import UserError, cli
 from support.text import overlap, prompts
 from support.text.corpus import Corpus
+from support.text.pairs import is_exact
 
 Pair = tuple[str, str]  # a question, and its reference answer
 MISTAKES_SHOWN = 5
@@ -39,27 +40,18 @@ def test_pairs(lab: Lab, model: Model) -> list[Pair]:
     return pairs
 
 
-def readable_questions(model: Model, pairs: list[Pair]) -> list[str]:
-    """List the questions, and blank any that is too long or has a character that the model lacks.
-
-    A blank question gets an empty answer, so it counts as wrong. Leaving such questions out would
-    overstate the exact match.
-    """
-    questions = []
-    refusals = []
-    for question, _ in pairs:
-        try:
-            prompts.Question(question, model.tokenizer, model.layout)
-            questions.append(question)
-        except UserError as refusal:
-            refusals.append(refusal)
-            questions.append("")
-
-    if len(refusals) == len(pairs):
-        raise refusals[0]
-    if refusals:
-        count = f"{model.name} cannot read {len(refusals):,} of the {len(pairs):,} questions"
-        cli.say_once(f"note: {count}, which count as wrong; for one, {refusals[0]}")
+def readable_questions(model: Model, tests: list[Pair]) -> list[str]:
+    """List the questions, and say how many of their answers the model cannot possibly write."""
+    tokenizer, layout = model.tokenizer, model.layout
+    questions = prompts.readable([question for question, _ in tests], tokenizer, layout)
+    impossible = 0
+    for question, (_, reference) in zip(questions, tests):
+        if question and not prompts.Question(question, tokenizer, layout).has_room_for(reference):
+            impossible += 1
+    if impossible:
+        count = f"{impossible:,} of the {len(tests):,} references"
+        cause = f"are too long for {model.name} to write, or have a character that it lacks"
+        cli.say_once(f"note: {count} {cause}; to mend that, train on such answers")
     return questions
 
 
@@ -68,21 +60,11 @@ def answered(lab: Lab, model: Model, questions: list[str], **changes: object) ->
     return lab.samples(model, None, **changes, sources="", prompt=questions, num_samples=count)
 
 
-def is_exact(model: Model, answer: str, reference: str) -> bool:
-    """Tell whether an answer equals its reference, as the tokenizer can spell it."""
-    accepted = {reference}
-    if not model.tokenizer.lossless:  # an uncased model, for one, cannot write a capital
-        (ids,) = model.tokenizer.encode([reference])
-        if model.tokenizer.unknown not in ids:
-            accepted.add(model.tokenizer.decode(ids).strip())
-    return answer.strip() in accepted
-
-
 def mistakes(model: Model, pairs: list[Pair], samples: list[Sample]) -> list[str]:
     """Describe each wrong answer in one line."""
     lines = []
     for (question, reference), sample in zip(pairs, samples):
-        if not is_exact(model, sample.text, reference):
+        if not is_exact(sample.text, reference, model.tokenizer):
             lines.append(f"{question!r} got {sample.text!r}, not {reference!r}")
     return lines
 
@@ -99,7 +81,7 @@ def count_trained_on(model: Model, questions: list[str]) -> int | None:
     if not history or not history[-1]:
         return None
     memory = overlap.Memory(history, eos)
-    sources = [prompts.source_ids(text, model.tokenizer, model.layout) for text in questions]
+    sources = [prompts.pair_ids(text, model.tokenizer, model.layout) for text in questions]
     return sum(memory.has_record([*source, eos]) for source in sources)
 
 

@@ -1,15 +1,14 @@
 """Show a probe's rows: as a table on the terminal, and as a figure."""
 
+import io
 import math
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas
 
 from probes import REAL, Panel, Row
-from support import files
 from support.cli import printable
 
 if TYPE_CHECKING:
@@ -149,7 +148,7 @@ def as_plain_text(row: Row) -> Row:
     return {k: v.replace("$", r"\$") if isinstance(v, str) else v for k, v in row.items()}
 
 
-def save(path: Path, title: str, rows: list[Row], panels: Sequence[Panel]) -> None:
+def pictures(title: str, rows: list[Row], panels: Sequence[Panel]) -> dict[str, bytes]:
     """Draw the panels that have data, four to a row."""
     from matplotlib.figure import Figure
 
@@ -172,5 +171,6 @@ def save(path: Path, title: str, rows: list[Row], panels: Sequence[Panel]) -> No
         legend.update(zip(labels, handles))
     if legend:
         figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=4)
-    with files.replacing(path) as file:
-        figure.savefig(file, dpi=130, format="png")
+    file = io.BytesIO()
+    figure.savefig(file, dpi=130, format="png")
+    return {".png": file.getvalue()}

@@ -24,6 +24,7 @@ class Judge:
         self.options = options
         self.device = device
         self.at_paper_scale = at_paper_scale
+        self.scorer_name = ""  # known once a scorer is loaded
         self.nats: dict[str, np.ndarray] = {}
         self.features: dict[str, Tensor] = {}
 
@@ -44,6 +45,7 @@ class Judge:
             if self.at_paper_scale:
                 name, size = "openai-community/gpt2-large", "3.2 GB"
             say(f"scoring with {name}, a download of {size}; see --scorer")
+        self.scorer_name = name
         return Scorer(name, self.device)
 
     def needed_scorer(self) -> Scorer:

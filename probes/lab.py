@@ -74,6 +74,8 @@ class Lab(Generic[ModelKind, SamplerKind]):
         self.digests: dict[Model, str] = {}
         self.real_samples: dict[Model, list[Sample]] = {}
         self.bars: dict[Model, Row] = {}
+        self.samplers_used: dict[str, list[Flags]] = {}
+        self.values_used: Flags = {}  # what the probe took where a flag left it the choice
 
     def load(self, needs: str) -> list[Model]:
         """Open the checkpoints, and refuse any of another kind than the probe needs."""
@@ -112,15 +114,38 @@ class Lab(Generic[ModelKind, SamplerKind]):
             converted |= flags.typed({name: value}, (takers or samplers)[0], owner)
         return converted
 
-    def settings_used(self) -> Row:
-        """Describe this run of a probe, for its .settings.json."""
-        used = vars(self.options) | {"num_samples": self.num_samples}
-        if self.models:
-            used = vars(self.models[0].Sampler()) | used
+    def settings_used(self, flags_read: set[str] | None) -> Row:
+        """Describe this run of a probe, for its .settings.json.
+
+        `samplers` lists every sampler that drew samples. A value that all of them share is also
+        given at the top, and so is each of the probe's own flags, as the probe understood it.
+        """
+        samplers = [sampler for each in self.samplers_used.values() for sampler in each]
+        used = {name: value for name, value in vars(self.options).items() if name != "num_samples"}
+        for name, value in samplers[0].items() if samplers else ():
+            if all(other.get(name, value) == value for other in samplers):
+                used[name] = value
+        used = {"seed": self.seed} | used | self.values_used
+        if self.judge.scorer_name:
+            used["scorer"] = self.judge.scorer_name
+        if flags_read is not None:
+            used = {name: value for name, value in used.items() if name in flags_read}
+
         checkpoints = {}
         for model in self.models:
             checkpoints[model.name] = {"step": model.stored.step, "weights": self.digest(model)}
-        return used | self.flags | {"checkpoints": checkpoints}
+            checkpoints[model.name] |= {"precision": model.precision, "compiled": model.compiled}
+        return used | {"checkpoints": checkpoints, "samplers": self.samplers_used}
+
+    def note_sampler(self, model: Model, s: SamplerConfig) -> None:
+        """Remember a sampler for the settings file, with the steps that a default stood for."""
+        used = asdict(s)
+        used["steps"] = model.total_steps(s) - used.get("polish", 0)
+        if model.config.source_column:  # its questions are in --sources
+            del used["prompt"]
+            used["sources"] = self.flags["sources"]
+        if used not in self.samplers_used.setdefault(model.name, []):
+            self.samplers_used[model.name].append(used)
 
     def sweep(self, *default: float, least: float = 0, below: float = 1e6) -> list[float]:
         """Return the values in --sweep, or else these."""
@@ -128,6 +153,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
         values = [flags.converted("sweep", value, float) for value in typed]
         if not all(least <= value < below for value in values):
             raise UserError(f"--sweep takes numbers from {least} to below {below:g}, with commas")
+        self.values_used["sweep"] = values
         return values
 
     def progress(self, items: Iterable[Item], label: str) -> Iterable[Item]:
@@ -173,6 +199,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
         the code. So an interrupted probe goes on, and probes share their samples.
         """
         s = self.sampler(model, **changes)
+        self.note_sampler(model, s)
         settings = asdict(s)
         del settings["num_samples"], settings["batch_size"]  # these change no sample
         if isinstance(s, AceSamplerConfig):  # a rule stands for all of ACE's settings
@@ -208,6 +235,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
             yield model.name, model, 0.0
         bonus = self.flags.get("keep_bonus")
         if bonus:
+            self.values_used["keep_bonus"] = bonus
             uniform = [model for model in self.models if isinstance(model, Uniform)]
             plain = [model for model in uniform if not model.config.ctr_lambda]
             for model in plain or uniform:
@@ -233,6 +261,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
             if other.tokenizer.name == model.tokenizer.name:
                 other.stored.trained_on = prepare.history(other)
                 trained_on += other.stored.trained_on
+        self.values_used["eval_size"] = self.eval_size
         return real_text.held_out(model, self.options, trained_on, self.eval_size)
 
     def real(self, model: Model, count: int = 0) -> list[Sample]:
@@ -278,7 +307,8 @@ class FlowLab(Lab[SelfConditioned, FlowSamplerConfig]):
     @property
     def ace_lambda(self) -> float:
         """Return the dose of a row that must be steered: the flag's, or else the paper's."""
-        return self.flags.get("ace_lambda") or 2.0
+        self.values_used["ace_lambda"] = self.flags.get("ace_lambda") or 2.0
+        return self.values_used["ace_lambda"]
 
     def plain(self, model: SelfConditioned, **changes: object) -> list[Sample]:
         return self.samples(model, None, **changes | {"ace_lambda": 0.0})

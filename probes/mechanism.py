@@ -44,6 +44,7 @@ def trajectories(
 ) -> Trajectories:
     """Run the sampler, and record its way. Steps are counted from 1, and `stops` are decoded."""
     s = lab.sampler(model, ace_lambda=ace_lambda)
+    lab.note_sampler(model, s)
     if model.total_steps(s) < 4:
         raise UserError("so short a run has no early and late part: use --steps of 4 or more")
     pooled = torch.zeros(model.total_steps(s), s.num_samples, model.channels)

@@ -84,9 +84,9 @@ def real_samples(model: Model, options: ProbeConfig, count: int) -> list[Sample]
         if part.name == "xsum":  # the paper reads each article from its start
             rows.ends = data.document_ends(stream, model.tokenizer.eos)
             rows.starts = np.concatenate([[0], rows.ends[:-1]])
-        x = rows.read(rows.spread(max(REAL_ROWS, count))).x
+        x, is_text, _ = rows.read(rows.spread(max(REAL_ROWS, count)))
         order = torch.randperm(len(x), generator=runtime.seeded("real"))
-        each_corpus.append(x[order].tolist())
+        each_corpus.append([x[index][is_text[index]].tolist() for index in order])
 
     samples = []
     for turn in zip_longest(*each_corpus):

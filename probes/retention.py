@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-import pandas
 import torch
 from torch import Tensor
 
@@ -137,27 +136,29 @@ def loss_by_group(lab: Lab, model: Uniform, texts: Tensor) -> Rows:
     """Yield the mean loss of the tokens in each of GROUPS, for each tenth of the noise level."""
     K = model.config.vocab_size
     generator = runtime.seeded(lab.seed, device=model.device)
-    tokens = []  # each token's group, noise level and loss
-    for text in lab.progress(texts.to(model.device), "the loss by group"):
+    counts = torch.zeros(10 * len(GROUPS), dtype=torch.long)  # for each group and tenth
+    sums = torch.zeros(len(counts), dtype=torch.float64)
+    for text in lab.progress(texts, "the loss by group"):
         # Show the text at one time from each tenth of the schedule.
-        x = text.repeat(10, 1)
+        x = text.to(model.device).repeat(10, 1)
         alpha, dalpha = model.schedule(usdm.stratified_times(10, generator)[:, None])
         z = usdm.corrupt(x, alpha, K, generator)
         features = model.infer(z, -alpha[:, 0].log())
 
         is_right = usdm.predict(model.head, features, z, K, model.SCORES) == x
         group = 2 * (z == x) + is_right  # its index in GROUPS
-        tenth = (10 * (1 - alpha)).floor().clamp(max=9).expand_as(x)
+        tenth = (10 * (1 - alpha)).long().clamp(max=9)
+        cells = (10 * group + tenth).flatten().cpu()
         loss = model.each_token(model.bound, features, x, z, alpha, dalpha)
-        tokens.append(torch.stack([group, tenth, loss], -1).flatten(0, 1).cpu())
+        counts += cells.bincount(minlength=len(counts))
+        sums.index_add_(0, cells, loss.flatten().cpu().double())
 
-    frame = pandas.DataFrame(torch.cat(tokens).double().numpy(), columns=["group", "tenth", "loss"])
-    for (group, tenth), losses in frame.groupby(["group", "tenth"])["loss"]:
+    for cell in counts.nonzero()[:, 0].tolist():
         yield {
-            "group": GROUPS[int(group)],
-            "noise": (tenth + 0.5) / 10,
-            "tokens": len(losses),
-            "loss": losses.mean(),
+            "group": GROUPS[cell // 10],
+            "noise": (cell % 10 + 0.5) / 10,
+            "tokens": int(counts[cell]),
+            "loss": float(sums[cell] / counts[cell]),
         }
 
 

@@ -48,6 +48,7 @@ def mean_passes(samples: list[Sample]) -> float:
 def churn(lab: UniformLab) -> Rows:
     """How many tokens does each greedy step change? --greedy_steps, or 20, are added to --steps."""
     steps = lab.flags.pop("greedy_steps", 0) or 20
+    lab.values_used["greedy_steps"] = steps
     for name, model, bonus in lab.with_bonus():
         states = tail_states(lab, model, steps, bonus)
         changes = (states[1:] != states[:-1]).sum(-1)

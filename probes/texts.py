@@ -137,7 +137,7 @@ def figures(lab: Lab, texts: list[str], own_tokens: list[list[int]], bar: Row) -
 @probe("", "a health check", *panels("step", *TRAINING, *VALIDATION), flags={"ckpt"})
 def curves(lab: Lab) -> Rows:
     """Are these training runs healthy?"""
-    runs = corpus.split_names(lab.options.ckpt) or [run for run, _ in sources.local_runs()]
+    runs = corpus.split_names(lab.options.ckpt) or sources.local_runs()
     for name in runs or ["out"]:
         rows = files.read_rows(Path(name, "log.jsonl"))
         if not rows:

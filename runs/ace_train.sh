@@ -6,7 +6,7 @@ train() { ${RUN:-python} train.py --preset=paper --loss=flow "$@"; }
 
 # Table 3 and Appendix E: the anti-attractor fine-tune, and its control without the penalty
 TUNE="--init_from=embedded-language-flows/ELF-B-owt-torch --max_docs=200000 --max_steps=128
-      --lr=1e-4 --muon_lr=0 --warmup_steps=50 --ema_decay=0.999 --ema_warmup=False"
+      --lr=1e-4 --muon_lr=0 --beta2=0.95 --warmup_steps=50 --ema_decay=0.999 --ema_warmup=False"
 train $TUNE --attractor_weight=7 --out_dir=out/anti-attractor
 train $TUNE --out_dir=out/continue-train
 

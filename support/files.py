@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,6 +44,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder to fill. It becomes `path` only when it is whole."""
+    path = path.resolve()
+    with writing(path), tempfile.TemporaryDirectory(".partial", ".", path.parent) as scratch:
+        partial = Path(scratch, path.name)
+        partial.mkdir()
+        yield partial
+        if path.exists():
+            path.rmdir()  # this fails, and so loses nothing, unless it is empty
+        partial.rename(path)
+
+
+def require_new(name: str, flag: str) -> None:
+    """Refuse a name under which something is stored, or a place where nothing can be."""
+    path = Path(name)
+    is_empty_file = path.is_file() and path.stat().st_size == 0
+    if path.exists() and not is_empty_file:
+        raise UserError(f"{name} exists: delete it, or choose another --{flag}")
+    with writing(path):
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
@@ -64,8 +88,12 @@ def read_rows(path: Path) -> list[Row]:
         raise UserError(f"{path} has a damaged line: mend or remove it") from None
 
 
+def json_lines(rows: list[Row]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
 def write_rows(path: Path, rows: list[Row]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_text(path, json_lines(rows))
 
 
 def append_row(path: Path, row: Row) -> None:

@@ -151,7 +151,9 @@ def converted(name: str, value: Any, kind: type) -> Any:
             return ",".join(os.path.expanduser(path) for path in paths)
         if kind is bool:
             return BOOLEANS[str(value).lower()]
-        return kind(str(value).removesuffix(".0"))
+        if kind is int:  # a sweep in a shell or in NumPy may write 64.0
+            return int(str(value).removesuffix(".0"))
+        return kind(str(value))
     except (ValueError, TypeError, KeyError):
         raise UserError(f"--{name}={value}: give {TYPE_NAMES[kind]}") from None
 

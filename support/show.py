@@ -13,6 +13,7 @@ from typing import TextIO
 
 from torch import Tensor
 
+import metrics
 from support import files
 from support.cli import printable
 
@@ -25,7 +26,7 @@ LINE_HEIGHT = 21  # in pixels
 
 def repeats(text: str, n: int = 4) -> Spans:
     """Mark the words of each n-gram that has appeared before."""
-    words = text.split()
+    words = metrics.words(text)
     seen = set()
     repeated: set[int] = set()
     for start in range(len(words) - n + 1):
@@ -33,7 +34,7 @@ def repeats(text: str, n: int = 4) -> Spans:
         if gram in seen:
             repeated.update(range(start, start + n))
         seen.add(gram)
-    spaced_words = re.findall(r"\s*\S+", text)
+    spaced_words = re.findall(rf"\s*(?:{metrics.WORD.pattern})", text)
     return [(word, index in repeated) for index, word in enumerate(spaced_words)]
 
 

@@ -214,7 +214,7 @@ def probed(line):
     """The rows of a probe, whose figure is not drawn."""
     name, *flags = line.split()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probe.figures, "save", lambda *_: None)
+        patch.setattr(probe.figures, "pictures", lambda *_: {})
         probe.main([name, "--out_dir=probes", *flags])
     return rows_of(f"probes/{name}.jsonl")
 

@@ -121,3 +121,8 @@ def test_help_explains_each_flag_that_applies_and_no_other(line, present, absent
 def test_installed_a_hint_names_the_installed_command(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["/usr/bin/nanodlm"])
     assert cli.command("sample", "--ckpt=a b") == "nanodlm sample '--ckpt=a b'"
+
+
+@pytest.mark.parametrize(("text", "value"), [(".0", 0), ("0.", 0), ("10.0", 10), ("1e-1", 0.1)])
+def test_a_number_is_read_as_python_reads_it(text, value):
+    assert typed({"temperature": text}, config.TokenSamplerConfig) == {"temperature": value}

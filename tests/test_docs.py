@@ -171,7 +171,7 @@ def checkout(runs, no_downloads, monkeypatch):
     monkeypatch.setattr(self_conditioned, "estimate", quick_estimate)
     monkeypatch.setattr(steering, "REJECTION_LIMIT", 1)
     monkeypatch.setattr(mechanism, "PASSAGES", 2)
-    monkeypatch.setattr(figures, "save", lambda *_: None)  # test_probe.py draws each
+    monkeypatch.setattr(figures, "pictures", lambda *_: {})  # test_probe.py draws each
 
 
 @pytest.mark.parametrize("steps", list(cases()))

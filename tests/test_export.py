@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -23,8 +24,9 @@ from conftest import (
 
 import export
 import nanodlm
+import sample
 import train
-from support import hub
+from support import files, hub
 
 
 @pytest.mark.parametrize("name", ["duo", "flow"])
@@ -210,3 +212,22 @@ def test_our_own_export_is_no_pretrained_model(runs):
     fit("--init_from=first --max_steps=1 --out_dir=tuned")
     export.main(["--ckpt=tuned", "--out=second"])
     assert "made from" not in Path("second/README.md").read_text()
+
+
+def test_an_export_that_is_cut_short_leaves_nothing_in_the_way(runs, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "write_text", Mock(side_effect=KeyboardInterrupt))
+        export.main([f"--ckpt={runs['duo']}", "--out=hf"])
+    assert not Path("hf").exists()
+
+    export.main([f"--ckpt={runs['duo']}", "--out=hf"])
+    Path("hf/config.json").unlink()  # as an earlier release could leave it
+    with pytest.raises(ValueError, match="lacks its config.json"):
+        nanodlm.load("hf")
+
+
+def test_the_direction_of_an_exported_folder_steers_another_model(runs):
+    export.main([f"--ckpt={runs['flow']}", "--out=hf", "--direction_samples=6"])
+    model = nanodlm.load(runs["flow"])
+    d = sample.direction(model, model.Sampler(direction="hf"))
+    torch.testing.assert_close(d, nanodlm.load("hf").stored.direction["d"])

@@ -1,12 +1,10 @@
-from pathlib import Path
-
 from probes import Panel, figures
 
 
 def test_names_stay_text_in_tables_and_figures():
     named = [{"ckpt": name, "x": 1, "y": 2.0} for name in ("$\\nonsense{$", "a\x1b[2J", "b")]
-    figures.save(Path("a.png"), "title", named[::2], [Panel("x", "y"), Panel("ckpt", "y")])
-    assert r"a\x1b[2J" in figures.table(named) and Path("a.png").stat().st_size
+    drawn = figures.pictures("title", named[::2], [Panel("x", "y"), Panel("ckpt", "y")])
+    assert r"a\x1b[2J" in figures.table(named) and drawn[".png"]
 
 
 def test_a_wide_table_is_folded_and_keeps_its_names_and_intervals():

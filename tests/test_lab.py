@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import tiny
+from conftest import STORIES, release, tiny
 from torch.testing import assert_close
 
 import ace
@@ -10,6 +10,7 @@ import families
 import nanodlm
 from probes.lab import FlowLab, Lab
 from support import runtime
+from support.text import hub_data
 
 
 @pytest.mark.parametrize("name", ["duo", "flow"])
@@ -60,3 +61,14 @@ def test_a_card_compiles_a_model_of_the_papers_size(preset, device, flags, compi
     monkeypatch.setattr(runtime, "pick_device", lambda _: torch.device(device))
     monkeypatch.setattr(runtime, "can_compile", lambda _: True)
     assert Lab("uniform", flags | {"ckpt": "any"}).models[0].compiled == compiled
+
+
+def test_real_text_beside_a_packed_flow_has_no_padding(monkeypatch):
+    articles = [story[:40].strip() for story in STORIES[:20]]
+    rows = [({"document": text}, "xsum") for text in articles]
+    monkeypatch.setattr(hub_data.DataSet, "rows", lambda self: rows)
+    monkeypatch.setattr(hub_data.DataSet, "cleaned", lambda self, text: text)
+    lab = Lab("flow", {"ckpt": release("langflow")})
+    real = lab.real(lab.models[0])
+    assert sorted(item.text for item in real) == sorted(articles)
+    assert all(item.tokens.count(50_256) == 1 for item in real)

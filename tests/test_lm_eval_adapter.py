@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def test_generation_is_greedy_unless_told_and_obeys_its_arguments(ckpt):
 
     assert written("the cat sat on the mat\n", 2, until=["\n"]) == ["and then it ran off"] * 2
     assert written("the cat sat on the ", until="\n") == ["mat"]
-    assert written("the cat", max_new_tokens=2) == [" sat on"]
+    assert written("the cat", max_new_tokens=2, num_beams=1) == [" sat on"]
     assert written("the cat", max_gen_toks=65) == [(LINE * 6)[7 : 7 + 5 * len(LINE)]]
     assert len(set(written("the", 4, do_sample=True, temperature=5.0, max_gen_toks=8))) == 4
     with pytest.raises(ValueError, match="num_beams"):
@@ -69,3 +70,12 @@ def test_generation_is_greedy_unless_told_and_obeys_its_arguments(ckpt):
         NanoDLM(ckpt, drawz=3)
     with pytest.raises(ValueError, match="not on this machine"):
         NanoDLM(ckpt, device="cuda:99")
+
+
+@pytest.mark.parametrize(("check_greedy", "samples"), [(True, 1), (False, 0)])
+def test_the_choices_of_one_question_share_one_sample(ckpt, check_greedy, samples):
+    adapter = NanoDLM(ckpt, check_greedy=check_greedy)
+    adapter.model.states = Mock(wraps=adapter.model.states)
+    choices = [("the cat sat on the", f" {word}") for word in ("mat", "cat", "it")]
+    adapter.loglikelihood(requests(*choices))
+    assert adapter.model.states.call_count == samples

@@ -1,9 +1,10 @@
 import math
+import random
 from itertools import product
 
 import pytest
 import torch
-from conftest import assert_estimates, fit, tiny, training_mean
+from conftest import PAIRS, assert_estimates, fit, letters, tiny, training_mean, write
 from torch import tensor
 
 import nanodlm
@@ -35,3 +36,12 @@ def test_masked_fills_gaps_keeps_what_it_wrote_and_runs_only_when_a_mask_opens()
     assert len(passes) == len(states.unique(dim=0)) - 1 <= 16
     assert ((states == states[-1]) | (states < 0)).all() and (states[-1] >= 0).all()
     assert model.tokenizer.decode(states[0][states[0] >= 0].tolist()) == f"{END}He in"
+
+
+def test_the_surest_order_writes_answers_of_about_the_length_that_it_was_trained_on():
+    sizes = random.Random(0).choices(range(6, 25), k=400)
+    answers = [letters(size, "abcdefgh", seed) for seed, size in enumerate(sizes)]
+    write("a.jsonl", [{"question": "?", "answer": answer} for answer in answers])
+    flags = "--loss=masked --length=30 --batch_size=16 --max_steps=300 --eval_size=0"
+    fit(f"{PAIRS} {flags} --out_dir=run", data="a.jsonl")
+    assert 11 <= len(nanodlm.load("run").sample(prompt="?")[0].text) <= 19

@@ -1,5 +1,6 @@
 """Questions and answers, for every kind of token model."""
 
+import json
 import random
 import re
 import shlex
@@ -12,6 +13,7 @@ import torch
 from conftest import (
     PAIRS,
     fit,
+    json_tokenizer,
     masked_lm_folder,
     probed,
     randomised,
@@ -35,6 +37,8 @@ from families import likelihood
 from support import optim
 from support.text import pairs
 from support.text.rows import Layout
+from support.text.tokenizer import BPE
+from support.text.tokenizer_json import JsonTokenizer
 
 LOSSES = ["duo", "nelbo", "sedd", "masked", "ar"]
 LAYOUT = Layout(10, 0, framed=True, pack=False, paired=True, answer_length=3)
@@ -147,7 +151,7 @@ def reversers(tmp_path_factory):
         patch.chdir(folder)
         for name, part in ("test", rows[:100]), ("train", rows[100:]), ("shuffled", shuffled):
             write(f"{name}.jsonl", part)
-        flags = f"{PAIRS} --width=64 --heads=4 --depth=2 --length=9 --batch_size=32 --max_steps=250"
+        flags = f"{PAIRS} --width=64 --heads=4 --depth=2 --length=9 --batch_size=32 --max_steps=400"
         for loss in "duo", "masked", "ar":
             fit(f"{flags} --loss={loss} --out_dir={loss}", data="train.jsonl")
         fit(f"{flags} --loss=masked --out_dir=shuffled", data="shuffled.jsonl")
@@ -238,3 +242,44 @@ def test_pairs_take_any_tokenizer_a_pretrained_start_and_numbers_for_answers(sta
 def test_wilsons_interval_has_its_textbook_values():
     assert metrics.proportion("p", 20, 20)["p_ci"] == pytest.approx([0.8389, 1], abs=1e-4)
     assert metrics.proportion("p", 81, 263)["p_ci"] == pytest.approx([0.2553, 0.3662], abs=1e-4)
+
+
+def test_one_unreadable_question_stops_no_other(reversers, capsys):
+    Path("a.txt").write_text("123\n1.3\n456\n")
+    sample.main([f"--ckpt={reversers}/ar", "--sources=a.txt", "--out=a.jsonl", "--batch_size=1"])
+    answers = [(row["source"], row["text"]) for row in rows_of("a.jsonl")]
+    assert answers == [("123", "321"), ("1.3", ""), ("456", "654")]
+    assert "cannot read 1 of the 3" in capsys.readouterr().err
+
+
+def test_references_that_cannot_fit_are_reported_and_the_settings_are_those_used(reversers, capsys):
+    write("a.jsonl", [{"question": "123", "answer": answer} for answer in ("321", "32100", "3")])
+    probed(f"task --ckpt={reversers}/masked --sources=a.jsonl")
+    assert "1 of the 3 references are too long" in capsys.readouterr().err
+    used = json.loads(Path("probes/task.settings.json").read_text())
+    names = "temperature", "order", "num_samples", "steps", "sources"
+    assert [used[name] for name in names] == [0, "confidence", 3, 4, "a.jsonl"]
+
+
+def test_an_answer_is_learnt_and_scored_with_its_indentation(capsys):
+    write("a.jsonl", [{"question": f"f{n}\r\n:", "answer": "  ok"} for n in range(100)])
+    fit(f"{PAIRS} --loss=ar --max_steps=60 --out_dir=run", data="a.jsonl")
+    assert rows_of("run/log.jsonl")[-1]["exact"] == 1
+    sample.main(["--ckpt=run", "--prompt=f7\n:"])
+    assert capsys.readouterr().out.startswith("  ok\n")
+    (row,) = probed("task --ckpt=run --sources=a.jsonl")
+    assert row["exact"] == 1 and row["trained_on"] == 96
+
+
+def test_exact_match_forgives_only_the_case_that_a_tokenizer_cannot_write():
+    uncased = JsonTokenizer(Path(json_tokenizer("bert", ["hans - 3. 14"])).read_text())
+    assert pairs.is_exact("hans", "Hans", uncased) and not pairs.is_exact("hans", "Hans", BPE())
+    assert not pairs.is_exact("- 3. 14", "-3.14", uncased)
+    assert pairs.is_exact("a\n", "a", BPE()) and not pairs.is_exact("a", "  a", BPE())
+
+
+def test_a_source_takes_its_end_of_text_before_it_is_cut():
+    layout = Layout(5, 0, framed=False, pack=False, paired=True, source_length=3, source_eos=True)
+    rows = pairs.Pairs(np.array([1, 2, 0, 4, 0, 1, 2, 3, 0, 4, 0, 1, 2, 0, 4, 5, 0]), layout)
+    x, _, given = rows.read(rows.starts)
+    assert x.tolist() == [[1, 2, 0, 4, 0], [1, 2, 3, 4, 0]] and given.sum(1).tolist() == [3, 3]

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SMALL_FLOW, fit, letters, saved, small
+from conftest import GOLDEN, PAIRS, ROOT, SMALL_FLOW, fit, letters, saved, small, write_sums
 from torch.testing import assert_close
 
+import nanodlm
+import sample
 import train
 from harness import plan
 from support.flags import parse
@@ -82,13 +84,15 @@ def test_config_json_has_the_version_and_repeats_the_run(flags):
     assert len(about["commit"]) == 40 * (ROOT / ".git").exists()
 
 
-def test_an_unreadable_run_is_skipped_with_a_note(capsys):
+def test_resume_does_not_pass_over_an_unreadable_run_but_sampling_does_in_silence(capsys):
     fit("--max_steps=1 --out_dir=out/good")
     Path("out/bad").mkdir()
     Path("out/bad/ckpt.pt").write_text("not a checkpoint")
-    train.main(["--resume", "--max_steps=2"])
-    assert saved("out/good")["step"] == 2
-    assert "skipping out/bad" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="several runs"):
+        train.main(["--resume", "--max_steps=2"])
+    capsys.readouterr()
+    assert sample.default_checkpoint({}, "cpu") == "out/good"
+    assert "out/bad" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("source", "loss"), [("duo", "sedd"), ("sedd", "duo"), ("sedd", "masked")])
@@ -148,3 +152,14 @@ def test_a_flow_takes_neither_the_weights_nor_the_settings_of_a_token_model(runs
     for flag in f"--init_from={runs['duo']}", f"--config={runs['duo']}/config.json":
         with pytest.raises(ValueError, match="a flow and a token model have different"):
             train.main([flag, "--loss=flow"])
+
+
+def test_a_fine_tune_stays_on_its_columns_and_keeps_the_layout_of_a_release():
+    fit(f"{PAIRS} --max_steps=1 --out_dir=run", data=write_sums("old.jsonl"))
+    config, _ = plan.planned({"init_from": "run", "data": write_sums("new.jsonl", 50)})
+    assert (config.source_column, config.text_column, config.pack) == ("question", "answer", False)
+    config, _ = plan.planned({"init_from": "run", "data": "andersen", "source_column": ""})
+    assert (config.source_column, config.text_column, config.pack) == ("", "text", True)
+
+    elf = str(GOLDEN / "elf_tiny.safetensors")
+    assert plan.planned({"init_from": elf}).config.pack == nanodlm.load(elf).config.pack

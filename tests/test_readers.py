@@ -49,6 +49,8 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(suffix):
         ("a.csv", "sep=;\r\nid;text\r\n1;one, two\r\n", ["one, two"]),
         ("a.csv", "text\none; two\n", ["one; two"]),
         ("a.tsv", 'id\ttext\n1\t"One," he said\n', ['"One," he said']),
+        ("a.tsv", 'id\ttext\n1\t"""One,"" he said"\n', ['"One," he said']),
+        ("a.tsv", '"id"\t"text"\n1\t"One"\n', ["One"]),
         ("a.json", '["one", {"text": "two"}]', ["one", "two"]),
         ("a.json", '{"text": "one"}\n{"text": "two"}\n', ["one", "two"]),
         ("a.fasta", ";note\n>first one\nMKV\nLLA\n\n>second\r\nGG\r\n", ["MKVLLA", "GG"]),
@@ -69,7 +71,8 @@ def test_each_kind_of_file_gives_its_documents(name, content, expected):
         ("a.txt", "text".encode("utf-16"), "a.txt, line 1 is not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3.*one JSON object"),
         ("a.jsonl", b'{"body": "a"}', "line 1 has no 'text', only .'body'.*--text_column"),
-        ("a.jsonl", b'{"text": null}', "line 1 has None for text"),
+        ("a.jsonl", b'{"text": ["a", "b"]}', "line 1 has a list"),
+        ("a.tsv", b'text\n"Hamlet"\n', "whether its quotes are text"),
         ("a.jsonl", b'[\n{"text": "a"}\n]', "holds a JSON array.*rename it to .json"),
         ("a.csv", b"text,id\none, two,3\n", "line 2: it has 3 cells, not 2.*quote"),
         ("a.csv", b'text\n"never closed\nmore\n', "a.csv, line 3"),
@@ -93,3 +96,23 @@ def test_a_folder_gives_each_text_once_and_none_of_our_output(capsys):
     Path("again").symlink_to(".")
     assert Corpus(".").files == [Path("stories.jsonl")] and "notes.docx" in capsys.readouterr().err
     assert Corpus("out").files == [Path("out/samples.jsonl")]  # asked for by name
+
+
+def test_a_pair_is_the_same_in_every_format():
+    expected = [("a", "2.5"), ("b", ""), ("c", "0.1")]
+    Path("a.csv").write_text("q,a\na,2.5\nb,\nc,0.1\n")
+    Path("spaced.csv").write_text("q, a\na, 2.5\nb, \nc, 0.1\n")
+    Path("a.json").write_text('[{"q":"a","a":2.5}, {"q":"b","a":NaN}, {"q":"c","a":0.1}]')
+    numbers = pa.array([2.5, None, 0.1], pa.float32())
+    pq.write_table(pa.table({"q": ["a", "b", "c"], "a": numbers}), "a.parquet")
+    for name in "a.csv", "spaced.csv", "a.json", "a.parquet":
+        assert list(Corpus(name, "a", source_column="q").pairs()) == expected
+
+    Path("set").mkdir()
+    Path("set/README.md").write_text("About these pairs")
+    rows = '{"q": true, "a": 2.50}', '{"q": " x\\r\\ny ", "a": "\\n    pass\\r\\n"}'
+    Path("set/a.jsonl").write_text("\n".join(rows))
+    read = list(Corpus("set", "a", source_column="q").pairs())
+    assert read == [("true", "2.50"), ("x\ny", "    pass")]
+    with pytest.raises(ValueError, match="would both be the column"):
+        list(Corpus("set", "Q", source_column="q").pairs())

@@ -29,3 +29,7 @@ def test_show_redraws_on_a_terminal_and_saves_a_gif(runs, capsys, monkeypatch):
 
 def test_the_users_own_brackets_are_left_alone():
     assert show.marked(show.repeats("[1] [2] a b c d a b c d")) == "[1] [2] a b c d [a b c d]"
+
+
+def test_repeats_are_marked_in_a_script_without_spaces():
+    assert show.marked(show.repeats("很久以前有，很久以前")) == "很久以前有，[很久以前]"

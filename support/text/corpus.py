@@ -4,12 +4,15 @@ A document is an iterable of chunks of text, so that a huge .txt file is never i
 """
 
 import hashlib
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from support import ASSETS, UserError
+from support.cli import say_once
 from support.text import fables, folders, hub_data, readers
 
 SHIPPED = {path.stem: path for path in ASSETS.glob("*.jsonl")}
@@ -68,12 +71,30 @@ def cell(row: object, column: str, place: str, flag: str = "text_column") -> str
             raise UserError(f"{place} has no {column!r}, only {list(row)}: {remedy}")
         column = by_lower_case[column.lower()]
 
-    text = row[column]
-    if type(text) is int:  # such as the answer to a sum, which a CSV would hold as text
-        return str(text)
-    if not isinstance(text, str) or not readers.is_unicode(text):
-        raise UserError(f"{place} has {text!r:.30} for text: mend or remove that row")
-    return text
+    value = row[column]
+    if value is None or value != value:  # pandas writes a missing value as NaN
+        return ""
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, list | dict):
+        problem = f"{place} has a list or an object in {column!r}, where one text is needed"
+        raise UserError(f"{problem}: give each text its own row, or set --{flag} to another column")
+    if isinstance(value, bytes) or not readers.is_unicode(str(value)):
+        raise UserError(f"{place} has {value!r:.30} for text: mend or remove that row")
+    return str(value)
+
+
+def side_of_pair(text: str, is_answer: bool) -> str:
+    """Read a question or an answer. Training, sampling and scoring all read them here.
+
+    Any line ending is a newline, and the space around the text is dropped, except for the
+    indentation of an answer's first line.
+    """
+    text = re.sub(r"\r\n?", "\n", text).rstrip()
+    if not is_answer:
+        return text.lstrip()
+    space_before = text.removesuffix(text.lstrip())
+    return text[space_before.rfind("\n") + 1 :]
 
 
 class Source:
@@ -181,20 +202,30 @@ class Corpus:
             keys.append(digest.hexdigest())
         return ",".join(keys)
 
-    def texts(self) -> Iterator[str]:
-        """Yield one text for each row or line, even an empty one."""
+    def questions(self) -> Iterator[str]:
+        """Yield one question for each row or line, even an empty one."""
         for source in self.sources:
             for row, place in source.rows():
-                yield cell(row, source.column, place, "source_column").strip()
+                question = cell(row, source.column, place, "source_column")
+                yield side_of_pair(question, is_answer=False)
 
     def pairs_of(self, source: Source) -> Iterator[tuple[str, str]]:
-        has_plain_file = any(readers.kind(path) not in readers.TABLES for path in source.files)
-        if has_plain_file or source.name == "fables":
-            raise UserError(f"{source.name} has no columns: give pairs in a table")
-        for row, place in source.rows():
+        """Yield the pairs in a source's tables. A folder may also hold a README or the like."""
+        if self.source_column.lower() == source.column.lower():
+            problem = f"the questions and the answers would both be the column {source.column!r}"
+            raise UserError(f"{problem}: give the answers' in --text_column")
+        tables = [path for path in source.files if readers.kind(path) in readers.TABLES]
+        if not tables and not source.hub:
+            remedy = "give pairs in a table or, to train on plain text, add --source_column="
+            raise UserError(f"{source.name} has no columns: {remedy}")
+        for path in sorted(set(source.files) - set(tables)):
+            say_once(f"skipping {path}, which is no table of pairs")
+
+        rows = source.hub.rows() if source.hub else chain(*map(source.file_rows, tables))
+        for row, place in rows:
             question = cell(row, self.source_column, place, "source_column")
             answer = cell(row, source.column, place)
-            yield question.strip(), answer.strip()
+            yield side_of_pair(question, is_answer=False), side_of_pair(answer, is_answer=True)
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Yield each row's question and answer."""

@@ -63,12 +63,12 @@ def pieces(document: Iterable[str], strip: bool = True) -> Iterator[Piece]:
         yield Piece(text.rstrip() if strip else text, is_first, is_last=True)
 
 
-def groups(documents: Iterable[Iterable[str]]) -> Iterator[list[Piece]]:
+def groups(documents: Iterable[Iterable[str]], strip: bool = True) -> Iterator[list[Piece]]:
     """Gather the documents' pieces into portions of work for the threads."""
     group = []
     size = 0
     for document in documents:
-        for piece in pieces(document):
+        for piece in pieces(document, strip):
             group.append(piece)
             size += len(piece.text) + 64  # even a short piece costs a call
             if size >= GROUP:
@@ -109,7 +109,7 @@ def encode_as_file(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids[:-1]
 
 
-def write_cache(index: Path, documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> None:
+def write_cache(index: Path, work: Iterable[list[Piece]], tokenizer: Tokenizer) -> None:
     """Write the tokens to a .bin file, and describe them in the .json `index` beside it.
 
     The index says how far the work has got, so that it can go on after an interruption. It gains
@@ -126,7 +126,7 @@ def write_cache(index: Path, documents: Iterable[Iterable[str]], tokenizer: Toke
         "piece_bytes": 0,
     }
     path = index.with_suffix(".bin")
-    remaining = islice(groups(documents), about["groups"], None)
+    remaining = islice(work, about["groups"], None)
     losses = spelling.Losses(tokenizer)
 
     with (
@@ -166,7 +166,7 @@ def write_respelled(index: Path, whole: Tokens, tokenizer: Fitted) -> None:
     for block in blocks:
         occurs[block] = True
     spellings: list[list[int]] = [[] for _ in occurs]
-    for token in np.flatnonzero(occurs[:-1]):
+    for token in np.flatnonzero(occurs[:-1]).tolist():
         spellings[token] = tokenizer.translate(token)
     spellings[-1] = [tokenizer.eos]
     table = np.fromiter(chain.from_iterable(spellings), "<u2")
@@ -233,19 +233,20 @@ def tokenise(corpus: Corpus, tokenizer: Tokenizer, max_docs: int = 0) -> Tokens:
     """Return a corpus's tokens. The last 5% validate, unless the data set says which do."""
     limit = max_docs * (2 if corpus.source_column else 1)  # a pair is two documents
 
-    def documents() -> Iterator[Iterable[str]]:
-        return islice(corpus.documents(), limit or None)
+    def work() -> Iterator[list[Piece]]:
+        documents = islice(corpus.documents(), limit or None)
+        return groups(documents, strip=not corpus.source_column)  # an answer may be indented
 
     def write(index: Path) -> None:
         if type(tokenizer) is Fitted:
             write_respelled(index, tokenise(corpus, tokenizer.full, max_docs), tokenizer)
         else:
-            write_cache(index, documents(), tokenizer)
+            write_cache(index, work(), tokenizer)
 
     # The key follows the text. It holds the first tokens too, in case a tokenizer was edited.
     key: tuple = corpus.key(limit), tokenizer.name, limit
     if not corpus.hubs:
-        opening = next(groups(documents()), [])[:2]
+        opening = next(work(), [])[:2]
         key = *key, encode_pieces(tokenizer, opening)
     tokens = cached(key, write)
 

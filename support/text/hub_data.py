@@ -67,8 +67,6 @@ class DataSet(NamedTuple):
             options |= {"revision": "refs/convert/parquet", "data_files": {self.split: self.files}}
         try:
             for number, row in enumerate(datasets.load_dataset(self.id, self.config, **options), 1):
-                # Users cannot mend somebody else's data, so a null counts as an empty text.
-                row = {name: "" if value is None else value for name, value in row.items()}
                 yield row, f"{self.id}, row {number}"
         except Exception as error:  # the hub's clients share no narrower base class
             cause = str(error).partition("\n")[0][:200]

@@ -18,14 +18,36 @@ import torch
 
 from support import UserError
 from support.cli import say
+from support.text.corpus import Corpus, side_of_pair
 from support.text.data import document_ends
 from support.text.rows import Batch, Layout, Rows
+from support.text.tokenizer import Tokenizer
 
 Pair = tuple[list[int], list[int]]  # a source's ids and its answer's, without their ends
 
 
+def questions_in(name: str, column: str) -> list[str]:
+    """Read the questions in --sources. An empty one keeps its place, except at the end."""
+    questions = list(Corpus(name, column).questions())
+    while questions and not questions[-1]:
+        questions.pop()
+    return questions
+
+
+def is_exact(answer: str, reference: str, tokenizer: Tokenizer) -> bool:
+    """Tell whether an answer equals its reference. An uncased model may differ in case."""
+    answer = side_of_pair(answer, is_answer=True)
+    if answer == reference:
+        return True
+    if tokenizer.lossless or answer.lower() != reference.lower():
+        return False
+    return tokenizer.encode([reference]) == tokenizer.encode([reference.lower()])
+
+
 def opening(source: list[int], layout: Layout) -> list[int]:
     """Return the tokens that come before the answer."""
+    if layout.source_eos:
+        source = [*source, layout.eos]
     if layout.source_length:
         source = source[: layout.source_length]
     if layout.framed:
@@ -62,8 +84,10 @@ class Pairs(Rows):
         sizes = np.diff(self.ends, prepend=0)  # each with its end of text
         self.source_sizes = sizes[0::2] - 1
         self.answer_sizes = sizes[1::2]
-        kept_of_source = np.minimum(self.source_sizes, layout.source_length or self.source_sizes)
-        self.lengths_needed = len(opening([], layout)) + kept_of_source + self.answer_sizes
+        shown = self.source_sizes + layout.source_eos
+        frame = 2 if layout.framed else 0
+        self.lengths_needed = frame + np.minimum(shown, layout.source_length or shown)
+        self.lengths_needed += self.answer_sizes
         self.fits = self.lengths_needed <= layout.length
         self.starts = (self.ends - sizes)[0::2][self.fits]
 

@@ -10,7 +10,7 @@ from itertools import groupby
 from support import UserError
 from support.cli import say_once
 from support.show import Spans
-from support.text import data, pairs, spelling
+from support.text import corpus, data, pairs, spelling
 from support.text.rows import Layout
 from support.text.tokenizer import END, Tokenizer
 
@@ -186,7 +186,7 @@ class Question(Template):
 
     def __init__(self, text: Text, tokenizer: Tokenizer, layout: Layout) -> None:
         super().__init__(tokenizer, layout)
-        self.source = source_ids(text, tokenizer, layout)
+        self.source = pair_ids(text, tokenizer, layout)
         if 0 < layout.source_length < len(self.source):
             say_once(f"note: sources are cut to the model's {layout.source_length} tokens")
         self.start = len(pairs.opening(self.source, layout))
@@ -201,6 +201,14 @@ class Question(Template):
         assert given is not None
         self.tokens = x.masked_fill(~given, BLANK)[0].tolist()
 
+    def has_room_for(self, answer: str) -> bool:
+        """Tell whether the model has the tokens to spell an answer, and the places to put them."""
+        try:
+            ids = pair_ids(answer, self.tokenizer, self.layout, is_answer=True)
+        except UserError:
+            return False
+        return len(ids) <= self.tokens.count(BLANK)
+
     def read(self, row: list[int]) -> tuple[str, list[int]]:
         if not self.source:  # an empty line of --sources gets an empty answer
             return "", []
@@ -208,8 +216,34 @@ class Question(Template):
         return self.tokenizer.decode(answer), answer
 
 
-def source_ids(text: Text, tokenizer: Tokenizer, layout: Layout) -> list[int]:
-    """Encode one side of a pair, as it is encoded for training."""
-    if isinstance(text, str):
-        return data.encode_long(tokenizer, normalised(text, layout))
-    return list(text)
+def pair_ids(
+    text: Text, tokenizer: Tokenizer, layout: Layout, is_answer: bool = False
+) -> list[int]:
+    """Encode a question or an answer, as it is encoded for training."""
+    if not isinstance(text, str):
+        return list(text)
+    text = corpus.side_of_pair(normalised(text, layout), is_answer)
+    return data.encode_long(tokenizer, text, strip=False)
+
+
+def readable(questions: list[str], tokenizer: Tokenizer, layout: Layout) -> list[str]:
+    """Blank each question that is too long, or has a character that the model lacks.
+
+    A blank question gets an empty answer, so the others keep their places, and it counts as wrong.
+    """
+    kept = []
+    refusals = []
+    for question in questions:
+        try:
+            Question(question, tokenizer, layout)
+            kept.append(question)
+        except UserError as refusal:
+            refusals.append(refusal)
+            kept.append("")
+
+    if refusals and not any(kept):
+        raise refusals[0]
+    if refusals:
+        count = f"the model cannot read {len(refusals):,} of the {len(questions):,} questions"
+        say_once(f"note: {count}, which get empty answers; for one, {refusals[0]}")
+    return kept

@@ -4,9 +4,10 @@ import csv
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import IO, Literal
 
@@ -20,6 +21,7 @@ COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 FASTA = (".fa", ".fasta", ".faa", ".fna")
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *FASTA)
 SUFFIXES = (".txt", ".md", *TABLES)
+JSON = json.JSONDecoder(parse_float=str)  # so that 2.50 stays as it was written
 
 
 def kind(path: Path) -> str:
@@ -107,7 +109,7 @@ def json_lines(path: Path) -> Rows:
             raise UserError(f"{path} holds a JSON array, not an object a line: rename it to .json")
         place = f"{path}, line {number}"
         try:
-            yield json.loads(line), place
+            yield JSON.decode(line), place
         except json.JSONDecodeError as error:
             raise UserError(f"{place}: {error.msg}; write one JSON object a line") from None
 
@@ -115,7 +117,7 @@ def json_lines(path: Path) -> Rows:
 def json_rows(path: Path, column: str) -> Rows:
     """Read a list of objects or of texts. `datasets` also writes JSON lines under this suffix."""
     try:
-        content = json.loads("".join(lines(path)))
+        content = JSON.decode("".join(lines(path)))
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise UserError(f"{path}, line {error.lineno}: {error.msg}; mend the JSON") from None
@@ -151,7 +153,11 @@ def csv_rows(path: Path, column: str, quoting: Quoting = csv.QUOTE_MINIMAL) -> R
     else:
         delimiter = csv_delimiter(first_line, column)
 
-    reader = csv.reader(lines(path), delimiter=delimiter, quoting=quoting, strict=True)
+    # A space at the start of a cell is indentation, unless the header has one after its commas too.
+    is_padded = f"{delimiter} " in first_line
+    reader = csv.reader(
+        lines(path), delimiter=delimiter, quoting=quoting, skipinitialspace=is_padded, strict=True
+    )
     filled = (cells for cells in reader if "".join(cells).strip())
     try:
         if declaration:
@@ -169,16 +175,30 @@ def csv_rows(path: Path, column: str, quoting: Quoting = csv.QUOTE_MINIMAL) -> R
 
 
 def tsv_rows(path: Path, column: str) -> Rows:
-    """Read a .tsv file. A spreadsheet quotes its cells, but elsewhere a quote is just text."""
-    counts: dict[Quoting, int] = {}
-    for quoting in csv.QUOTE_MINIMAL, csv.QUOTE_NONE:
+    """Read a .tsv file. A spreadsheet quotes some cells, but elsewhere a quote is just text."""
+
+    def cells(quoting: Quoting) -> Iterator[str]:
+        for row, _ in csv_rows(path, column, quoting):
+            assert isinstance(row, dict)
+            yield from row.values()
+
+    def can_be_read(quoting: Quoting) -> bool:
         with suppress(UserError):
-            counts[quoting] = sum(1 for _ in csv_rows(path, column, quoting))
-    if len(set(counts.values())) > 1:
-        raise UserError(f"{path}'s rows depend on whether its quotes are text: save it as .csv")
-    if csv.QUOTE_MINIMAL in counts:
-        return csv_rows(path, column, csv.QUOTE_MINIMAL)
-    return csv_rows(path, column, csv.QUOTE_NONE)
+            deque(cells(quoting), maxlen=0)
+            return True
+        return False
+
+    if not can_be_read(csv.QUOTE_MINIMAL):
+        return csv_rows(path, column, csv.QUOTE_NONE)
+
+    # Only a program that quotes would put quotes in the header, or double those inside a cell.
+    has_quoted_header = next(lines(path), "").startswith('"')
+    if not has_quoted_header and can_be_read(csv.QUOTE_NONE):
+        for unquoted, as_is in zip_longest(cells(csv.QUOTE_MINIMAL), cells(csv.QUOTE_NONE)):
+            if unquoted != as_is and '"' not in (unquoted or ""):
+                problem = f"{path}'s rows depend on whether its quotes are text"
+                raise UserError(f"{problem}, as in {as_is!r:.40}: save it as .csv")
+    return csv_rows(path, column, csv.QUOTE_MINIMAL)
 
 
 def parquet_rows(path: Path) -> Rows:
@@ -189,7 +209,12 @@ def parquet_rows(path: Path) -> Rows:
         file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         number = 0
         for batch in file.iter_batches(256):
-            for row in batch.to_pylist():
+            # A float32 is read as text, because as a Python float 0.1 would gain digits.
+            fields = [
+                field.with_type(pyarrow.string()) if field.type == pyarrow.float32() else field
+                for field in batch.schema
+            ]
+            for row in batch.cast(pyarrow.schema(fields)).to_pylist():
                 number += 1
                 yield row, f"{path}, row {number}"
     except pyarrow.ArrowException as error:

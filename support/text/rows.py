@@ -24,6 +24,7 @@ class Layout:
     separator: str = END  # what is printed between two documents of a packed row
     paired: bool = False  # whether a row is a source and its answer; see pairs.py
     source_length: int = 0  # if above 0, sources are cut to this
+    source_eos: bool = False  # whether a source is followed by the end of text, before it is cut
     answer_length: int = 0  # if above 0, the places that follow a source; else the rest of the row
 
 

@@ -27,12 +27,13 @@ def write(folder: Path, stored: Checkpoint, pieces: list[bytes], card: str) -> N
     tokens = json.dumps([piece.decode("latin-1") for piece in pieces])
     about = stored.config | provenance.version() | {"nanodlm_format": checkpoint.FORMAT}
 
-    with files.replacing(folder / "model.safetensors") as file:
-        file.write(save(weights))
-    files.write_text(folder / "extras.json", extras)
-    files.write_text(folder / "tokens.json", tokens)
-    files.write_text(folder / "README.md", card)
-    files.write_text(folder / "config.json", json.dumps(about, indent=1))
+    with files.new_folder(folder) as partial:
+        with files.replacing(partial / "model.safetensors") as file:
+            file.write(save(weights))
+        files.write_text(partial / "extras.json", extras)
+        files.write_text(partial / "tokens.json", tokens)
+        files.write_text(partial / "README.md", card)
+        files.write_text(partial / "config.json", json.dumps(about, indent=1))
 
 
 def read(folder: Path, version: int) -> Checkpoint:

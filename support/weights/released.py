@@ -77,11 +77,14 @@ def load(name: str, path: Path, about: dict) -> Checkpoint:
         content = checkpoint.read_safetensors(file)
     else:
         content = checkpoint.read(file)
+    if isinstance(content, dict) and "time.up.weight" in content:  # that name is our own
+        raise UserError(f"{name} is an export that lacks its config.json: export or copy it again")
     try:
         for part in "ema_params1", "params":  # ELF's file has both, and we want the EMA
             if isinstance(content.get(part), dict):
                 content = dict(content[part])
         config, weights = elf(content, folder) if "mode_tokens" in content else duo(content, about)
+        config["vocab_size"] = len(weights["head.bias"])
     except (KeyError, AttributeError):
         raise UserError(f"{name} is no checkpoint or release that we know: give another") from None
 
@@ -90,11 +93,10 @@ def load(name: str, path: Path, about: dict) -> Checkpoint:
     remedy = "give DUO's OpenWebText release"
     if model_type == "mdlm":
         raise UserError(f"{name} is MDLM, which cannot be loaded: {remedy}")
-    if model_type == "udlm" or len(weights["head.bias"]) == BERT_VOCAB:
+    if model_type == "udlm" or config["vocab_size"] == BERT_VOCAB:
         raise UserError(f"{name} is UDLM, or on BERT's tokens, and cannot be loaded: {remedy}")
 
     config["width"] = len(weights["norm.weight"])
-    config["vocab_size"] = len(weights["head.bias"])
     config["depth"] = sum(key.endswith("norm1.weight") for key in weights)
     return Checkpoint(config, ema=weights, trained_on=[None])
 
@@ -124,6 +126,7 @@ def elf(content: Weights, folder: Path) -> tuple[Flags, Weights]:
     if task:
         config["length"], config["source_length"] = CONDITIONAL[task[1]]
         config["source_column"] = "source"
+        config["source_eos"] = True  # as in the token ids that its authors trained on
         config["decoder_noise"] = 1.0
     return config, weights
 

@@ -1,11 +1,9 @@
 """Open whatever --ckpt or --init_from names: a demo, a run, an export, a release or a masked LM."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from support import ASSETS, UserError, hub
-from support.cli import say
 from support.weights import checkpoint, folder, masked_lm, released
 from support.weights.checkpoint import Checkpoint
 
@@ -74,11 +72,7 @@ def from_folder(name: str, path: Path) -> Checkpoint:
     return released.load(name, path, about)
 
 
-def local_runs() -> Iterator[tuple[str, Checkpoint]]:
-    """Yield each run's folder directly under out/, newest first."""
+def local_runs() -> list[str]:
+    """List the runs' folders directly under out/, newest first."""
     paths = sorted(Path("out").glob("*/ckpt.pt"), key=lambda path: -path.stat().st_mtime_ns)
-    for path in paths:
-        try:
-            yield str(path.parent), load(str(path), verify=False)
-        except (UserError, OSError) as error:
-            say(f"skipping {path.parent}: {error}")
+    return [str(path.parent) for path in paths]
