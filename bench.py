@@ -7,6 +7,7 @@
 The cases of each part are warmed up, and then timed in turn.
 """
 
+import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -22,9 +23,9 @@ import families
 import flow_sc
 import usdm
 from config import Common
-from families import elf, uniform
-from harness.run import Run
-from support import UserError, cli, flags, runtime
+from families import Model, elf, uniform
+from harness import rehearsal
+from support import UserError, cli, flags, forks, runtime
 from support.flags import Count
 from support.text.rows import Batch
 from support.weights.checkpoint import Checkpoint
@@ -52,21 +53,17 @@ class Bench:
         self.precision = runtime.pick_precision(options.precision, self.device)
         self.batch_size = options.batch_size or (8 if self.device.type == "cuda" else 1)
 
-    def set_up(self, loss: str, rows: int, **settings: object) -> tuple[Run, Batch]:
-        """Build a model as train.py does, and a batch of random tokens for it."""
-        chosen = {
-            "preset": self.options.preset,
-            "loss": loss,
-            "length": self.options.length,
-            "batch_size": rows,
-            "precision": self.precision,
-            "compile": self.options.compile is not False,
-        }
-        config = families.of(chosen).settings(chosen | settings)
-        run = Run(config, Checkpoint({}), self.device)
-        torch.nn.init.normal_(run.model.net.head.weight, std=0.02)  # its zeros are not typical
-        x = torch.randint(config.vocab_size, (rows, config.length))
-        return run, Batch(x, torch.ones_like(x, dtype=torch.bool))
+    def set_up(self, loss: str, rows: int, **settings: object) -> tuple[Model, Batch]:
+        """Build a model with random weights, and a batch of random tokens for it."""
+        chosen = {"preset": self.options.preset, "loss": loss, "length": self.options.length}
+        family = families.of(chosen)
+        config, start = rehearsal.without_data(family.settings(chosen | settings), Checkpoint({}))
+        torch.manual_seed(0)
+        model = family(config, start).to(self.device)
+        model.set_precision(self.precision)
+        torch.nn.init.normal_(model.net.head.weight, std=0.02)  # its zeros are not typical
+        x = torch.randint(config.vocab_size, (rows, config.length)).to(self.device)
+        return model, Batch(x, torch.ones_like(x, dtype=torch.bool))
 
     def with_backward(self, loss: Callable[[], Tensor]) -> Case:
         """Make a case of a loss's forward and backward passes."""
@@ -111,10 +108,10 @@ def compared(name: str, rounds: list[list[float]]) -> str:
 
 def sampling(bench: Bench) -> Iterator[str]:
     """Time a step of the lazy sampler against Eq. 4 at every position."""
-    run, batch = bench.set_up("duo", bench.batch_size, compile=False)
-    model = run.ema
+    model, batch = bench.set_up("duo", bench.batch_size)
+    model.eval()
     steps = bench.options.steps
-    z = batch.x.to(bench.device)
+    z = batch.x
     generators = [runtime.seeded(index) for index in range(len(z))]
 
     def trunk() -> Tensor:
@@ -138,9 +135,11 @@ def sampling(bench: Bench) -> Iterator[str]:
 
 def training_cases(bench: Bench, loss: str) -> tuple[Case, Case]:
     """Make a training pass with CTR-Reg: ours, and an eager one that holds all the logits."""
-    run, batch = bench.set_up(loss, bench.batch_size, ctr_lambda=0.02, clean_stride=1)
-    eager = run.ema.train().requires_grad_()
-    noisy = run.model.corrupt(batch.x, batch.mask, step=0)
+    model, batch = bench.set_up(loss, bench.batch_size, ctr_lambda=0.02, clean_stride=1)
+    eager = copy.deepcopy(model)
+    if bench.options.compile is not False:
+        model.speed_up()
+    noisy = model.corrupt(batch.x, batch.mask, step=0)
     assert isinstance(eager, uniform.Uniform) and isinstance(noisy, uniform.Noisy)
 
     def all_logits_at_once() -> Tensor:
@@ -148,7 +147,7 @@ def training_cases(bench: Bench, loss: str) -> tuple[Case, Case]:
         losses = eager.token_loss(logits, noisy.x, noisy.z, noisy.alpha, noisy.dalpha, noisy.t)
         return losses[0].mean()
 
-    ours = bench.with_backward(lambda: run.model(noisy)["loss"])
+    ours = bench.with_backward(lambda: model(noisy)["loss"])
     return ours, bench.with_backward(all_logits_at_once)
 
 
@@ -163,7 +162,7 @@ def training(bench: Bench) -> Iterator[str]:
 
 def on_every_row(model: elf.Flow, batch: elf.Noisy) -> Tensor:
     """Compute the flow's loss as ELF's own code does: every pass on every row, and then masks."""
-    x = batch.eps  # with no encoder, the noise stands in for the latents too
+    x = model.encoder(batch.tokens, None)
     is_guided = x.new_tensor([role == "guided" for role in batch.roles])[:, None, None]
     is_decoder = torch.tensor([role == "decoder" for role in batch.roles], device=x.device)
     t = batch.t.masked_fill(is_decoder, 1)
@@ -190,10 +189,8 @@ def flow(bench: Bench) -> Iterator[str]:
     """Time the flow's training pass. Both forms are eager, so the ratio is the method's alone."""
     # Of every five rows, `flow_sc.assign_roles` makes two guided, two plain and one a decoder row.
     rows = 5 * math.ceil(bench.batch_size / 5)
-    run, batch = bench.set_up("flow", rows, compile=False)
-    model = run.model
-    (part,) = model.micro_batches(model.corrupt(batch.x, batch.mask, step=0), batch, count=1)
-    noisy = part.noisy
+    model, batch = bench.set_up("flow", rows)
+    noisy = model.corrupt(batch.x, batch.mask, step=0)
     assert isinstance(model, elf.Flow) and isinstance(noisy, elf.Noisy)
     ours = bench.with_backward(lambda: model(noisy)["loss"])
     baseline = bench.with_backward(lambda: on_every_row(model, noisy))
@@ -206,7 +203,7 @@ PARTS = {"sampling": sampling, "training": training, "flow": flow}
 def main(argv: Sequence[str] | None = None) -> None:
     """Read the flags, and print each part's timings as they come."""
     given = flags.parse(argv)
-    cli.import_fork(given.get("fork"))
+    forks.run(given.get("fork"))
     if given.pop("help", False):
         flags.print_help(__doc__, BenchConfig())
         return

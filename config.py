@@ -9,23 +9,24 @@ A run's settings come from these places, and a later one overrides an earlier:
     2. the preset, one of the dictionaries in the middle of this file
     3. the checkpoint in --init_from, the file in --config, and the flags that you type
 
-A few values then follow from the others, unless you gave them; each family's `derived` has those.
-harness/plan.py does the merging. Next, read train.py.
+A few values then follow from the others, unless you gave them, and `derived` has those. Next, read
+train.py.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 import curriculum
 import flow_sc
 from support import UserError
-from support.flags import VERBATIM, Count, Flags, Positive, Range, Share, marks_of
+from support.flags import VERBATIM, Count, Flags, Positive, Range, Share, marks_of, names_of
 from support.text.corpus import Corpus
 from support.text.hub_data import SIMPLE_WIKIPEDIA
 from support.text.prompts import Text
-from support.text.tokenizer import GPT2_VOCAB
+from support.text.rows import Layout
+from support.text.tokenizer import END, GPT2_VOCAB
 from support.weights import t5
 
 # These marks say what a later run does with a setting:
@@ -65,6 +66,8 @@ class Common:
 @dataclass
 class Config(Common):
     """The flags of every training run."""
+
+    FRAMED = True  # whether a row has the end of text at both ends; this one is no flag
 
     # The run.
     preset: Literal["tiny", "small", "paper"] = "paper"  # by default paper on CUDA, else tiny
@@ -121,6 +124,43 @@ class Config(Common):
         """Return the names of the settings that are "fixed", "fresh" or "free"."""
         return {field.name for field in fields(cls) if mark in marks_of(field)}
 
+    @classmethod
+    def completed(cls, chosen: Flags, recipe: str, pretrained: bool) -> Self:
+        """Complete the chosen settings, from the preset and then with the derived values.
+
+        `recipe` names the paper's model to follow, and `pretrained` means a masked LM as the start.
+        """
+        preset = cls.preset_for(chosen, recipe, pretrained)
+        preset = {name: value for name, value in preset.items() if name in names_of(cls)}
+        config = cls(**preset | chosen)
+        return replace(config, **config.derived(recipe) | chosen)
+
+    @classmethod
+    def preset_for(cls, chosen: Flags, recipe: str, pretrained: bool) -> Flags:
+        """Pick one of the presets below."""
+        raise NotImplementedError
+
+    def derived(self, recipe: str) -> Flags:
+        """Return the defaults that follow from the other settings."""
+        values: Flags = {}
+        if self.preset == "paper":
+            values["eval_size"] = self.batch_size
+        if self.source_column:
+            values["pack"] = False
+        return values
+
+    def layout(self, eos: int, answer_length: int = 0) -> Layout:
+        """Describe how this run's rows hold text. `eos` is the id of the end of text."""
+        return Layout(
+            length=self.length,
+            eos=eos,
+            framed=self.FRAMED,
+            pack=self.pack,
+            separator="\n" if self.lines or not self.FRAMED else END,
+            paired=bool(self.source_column),
+            answer_length=answer_length,
+        )
+
     def corpus(self, name: str, without: Iterable[Path] = ()) -> Corpus:
         """Open some data, to be read as this run reads its own."""
         return Corpus(name, self.text_column, self.lines, self.source_column, without)
@@ -153,6 +193,19 @@ class DiTConfig(Config):
     unigram_init: Fresh[bool] = False  # the output bias starts at each token's log frequency
     table_init: Fresh[bool] = False  # tokens that keep the same company start near each other
 
+    @classmethod
+    def preset_for(cls, chosen: Flags, recipe: str, pretrained: bool) -> Flags:
+        name = chosen["preset"]
+        if pretrained:
+            presets = {"tiny": TINY_MASKED_LM, "small": SMALL_MASKED_LM, "paper": PAPER_MASKED_LM}
+            return presets[name]
+        if name == "paper":
+            return PAPER
+        preset = TINY
+        if name == "small":
+            preset = SMALL_FINE_TUNE if chosen.get("init_from") else SMALL
+        return preset | SEDD_CHANGES if recipe == "sedd" else preset
+
 
 @dataclass
 class UniformConfig(DiTConfig):
@@ -169,6 +222,24 @@ class UniformConfig(DiTConfig):
     time_bell: Fresh[float] = 0.0  # favour middling noise: 0 is off, 1 is noisy, 4 cleaner
     clean_stride: Fresh[Count] = 1  # on a CPU, score only one clean position in this many
 
+    def derived(self, recipe: str) -> Flags:
+        """Work out CTR-Reg's scale and the curriculum from the other settings."""
+        values = super().derived(recipe)
+
+        # The penalty's effect goes with ctr_lambda * K, so a smaller vocabulary needs more of it.
+        # Among a few letters no token is implausible, so there the scale stops growing.
+        if self.preset != "paper" and recipe != "sedd":
+            K = self.vocab_size if self.tokenizer == "gpt2" else max(self.vocab_size, 2048)
+            values["ctr_scale"] = GPT2_VOCAB / K
+
+        # The paper trains DUO from scratch with the curriculum, for the first half of the run.
+        as_in_paper = recipe == "duo" and self.preset == "paper" and not self.init_from
+        can_have_it = self.vocab_size > curriculum.TOP_K
+        if (as_in_paper and can_have_it) or self.curriculum or self.curriculum_steps:
+            values["curriculum"] = True
+            values["curriculum_steps"] = self.max_steps // 2
+        return values
+
     def validate(self) -> None:
         super().validate()
         if self.curriculum and self.vocab_size <= curriculum.TOP_K:
@@ -178,6 +249,8 @@ class UniformConfig(DiTConfig):
 @dataclass
 class FlowConfig(Config):
     """The flags of ELF, the self-conditioned flow that the ACE paper studies."""
+
+    FRAMED = False
 
     # The data.
     pack: bool = False  # rows run across records; False gives each record its own
@@ -198,6 +271,22 @@ class FlowConfig(Config):
     attractor_weight: Fresh[float] = 0.0  # the anti-attractor penalty's weight; the paper uses 7
     direction: Fresh[str] = ""  # a file with the direction to penalise; by default it is found
     pool_padding: Fresh[bool] = False  # the anti-attractor penalty counts padding too
+
+    @classmethod
+    def preset_for(cls, chosen: Flags, recipe: str, pretrained: bool) -> Flags:
+        presets = {"tiny": TINY_FLOW, "small": SMALL_FLOW, "paper": PAPER_FLOW}
+        if chosen.get("encoder") == "t5":
+            presets["tiny"] = TINY_T5_FLOW
+        return presets[chosen["preset"]] | FLOW_SIZES[chosen.get("size", "B")]
+
+    def derived(self, recipe: str) -> Flags:
+        """Take T5's vocabulary, or scale ACE's dose so that --ace_lambda is in ELF's units."""
+        values = super().derived(recipe)
+        if self.encoder == "t5" and not self.fit_vocab:
+            values["vocab_size"] = t5.VOCAB
+        if self.encoder == "table" and self.preset != "paper":
+            values["ace_scale"] = (self.channels / t5.CHANNELS) ** 0.5
+        return values
 
     def validate(self) -> None:
         """Refuse settings that contradict each other, or that T5 cannot give."""

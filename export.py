@@ -13,6 +13,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from textwrap import indent
@@ -22,21 +23,23 @@ import families
 from config import AceSamplerConfig, Common, Config, LimitedCount
 from families import Family, Model, self_conditioned
 from families.elf import Flow
-from harness import prepare
-from support import UserError, cli, flags, hub
+from harness import held_out, validation
+from support import UserError, cli, flags, forks, hub
 from support.flags import Flags
-from support.text import corpus, data, overlap
+from support.text import corpus
 from support.weights import checkpoint, folder, masked_lm, sources
-from support.weights.checkpoint import Checkpoint
+from support.weights.checkpoint import Checkpoint, TrainingText
 
 SINGLE_FILE = (".pt", ".pth", ".ckpt", ".bin")
 CARD_ROWS = 128
 
-# Column names that say nothing about anybody's data. Any other is replaced.
+# Column names that say nothing about anybody's data. Any other is withheld.
 COMMON_COLUMNS = {
     *("source", "question", "prompt", "input", "instruction", "problem"),
-    *("text", "answer", "completion", "output", "response", "target", "solution"),
+    *("text", "answer", "completion", "output", "response", "target", "solution", "label"),
 }
+# No table has these names, so a probe asks for the true ones, and never reads the wrong column.
+WITHHELD = {"source_column": "(the questions' column)", "text_column": "(the answers' column)"}
 
 
 @dataclass
@@ -52,6 +55,11 @@ def is_on_hub(name: str) -> bool:
     return not os.path.isabs(name) and hub.HUB_ID.fullmatch(name) is not None
 
 
+def may_be_a_path(value: object) -> bool:
+    text = str(value)
+    return bool(re.search(r"[/\\]|\.[A-Za-z]\w*$", text)) or os.path.exists(text)
+
+
 def shared_settings(model: Model) -> Flags:
     """Copy the settings that may be shared. Numbers may be; each text needs a rule of its own."""
     config = model.config
@@ -60,13 +68,17 @@ def shared_settings(model: Model) -> Flags:
         name = field.name
         value = getattr(config, name)
         is_a_choice = get_origin(flags.type_of(field)) is Literal  # such as --size=B
-        if is_a_choice or not isinstance(value, str):
+        if is_a_choice or isinstance(value, int | float | None):
             shared[name] = value
         elif name in flags.names_of(Config) or name == "direction":
             shared[name] = ""
-        else:  # a text that a fork added, which must not be a path
-            is_a_word = re.fullmatch(r"[\w-]*", value) and not os.path.exists(value)
-            shared[name] = value if is_a_word else ""
+        elif not may_be_a_path(value):  # a text that a fork added
+            shared[name] = value
+        elif value != getattr(model.Settings(), name) and name not in config.marked("fresh"):
+            # A setting that is left out takes the fork's default, which would be another model.
+            problem = f"--{name} looks like a path, which an export must not hold"
+            remedy = "make that the flag's default or, if only training reads it, mark it Fresh"
+            raise UserError(f"{problem}: in your fork, {remedy}")
 
     shared.update(preset=config.preset, loss=config.loss, device="auto", precision=config.precision)
     is_built_in = config.tokenizer in ("gpt2", "chars", "bytes")
@@ -77,9 +89,12 @@ def shared_settings(model: Model) -> Flags:
         shared["data"] = config.data
     if corpus.is_public(config.val_data):
         shared["val_data"] = config.val_data
-    for name, generic in ("text_column", "text"), ("source_column", "source"):
-        column = asdict(config)[name]
-        shared[name] = column if is_public or not column or column in COMMON_COLUMNS else generic
+    for name, stand_in in WITHHELD.items():
+        column = vars(config)[name]
+        if is_public or not column or column.lower() in COMMON_COLUMNS:
+            shared[name] = column
+        else:
+            shared[name] = stand_in if config.source_column else "text"
 
     if config.init_from in sources.DEMOS:
         shared["init_from"] = config.init_from
@@ -89,69 +104,74 @@ def shared_settings(model: Model) -> Flags:
     return shared
 
 
-def shared_history(model: Model) -> overlap.History:
-    """Identify any public text behind the weights. The user's own becomes "unknown"."""
-    history: overlap.History = []
-    for run in prepare.history(model):
-        if run and run.get("public"):
-            count, digest, opening = run["count"], run["digest"], run["opening"]
-            history.append({"count": count, "digest": digest, "opening": opening, "public": True})
-        else:
-            history.append(None)
-    return history
+def shared_text(text: TrainingText | None) -> TrainingText | None:
+    """Keep the record of a run's text if that is public. The user's own becomes "unknown"."""
+    if text is None or not corpus.is_public(text["settings"]["data"]):
+        return None
+    settings = text["settings"] | {"val_data": ""}
+    return TrainingText(tokens=text["tokens"], holds_out=text["holds_out"], settings=settings)
 
 
 def shared_checkpoint(model: Model, direction_samples: int) -> Checkpoint:
     """Build the export. Whatever is not named here is left out."""
     stored = model.stored
+    settings = shared_settings(model)
+    defaults = {}
+    for name, value in asdict(model.Settings()).items():
+        if name in settings and (value == settings[name] or not may_be_a_path(value)):
+            defaults[name] = value
     weights = {name: tensor.cpu().half() for name, tensor in model.net.state_dict().items()}
     checkpoint.restore(model.net, weights, model.name)  # from here on, use the rounded weights
 
-    shared = Checkpoint(
-        config=shared_settings(model),
-        defaults=asdict(model.Settings()),
+    table = stored.table
+    direction = None
+    if isinstance(model, Flow):
+        if stored.projection:  # with each token's latent, no probe of the export needs T5
+            table = model.embeddings().cpu()
+        if not model.config.source_column:
+            batch_size = AceSamplerConfig.batch_size
+            direction = self_conditioned.estimate(model, direction_samples, batch_size)
+
+    return Checkpoint(
+        config=settings,
+        defaults=defaults,
         family=model.KIND,
-        schedule=model.schedule_values(),
+        schedule=families.schedule_values(model),
         base_model=stored.base_model if is_on_hub(stored.base_model) else "",
+        code=stored.code,
+        forks=stored.forks or families.forks_behind(model.config, ""),  # an older run lists none
         step=stored.step,
         model=weights,
         ema=weights,
         loss=stored.loss,
         tokens=stored.tokens if corpus.is_public(model.config.data) else "",
         holds_out=stored.holds_out,
-        trained_on=shared_history(model),
+        earlier_runs=[shared_text(text) for text in stored.earlier_runs],
         vocabulary=stored.vocabulary,
         answer_length=stored.answer_length,
+        backbone=masked_lm.architecture_only(stored.backbone) if stored.backbone else None,
+        table=table,
         projection=stored.projection,
+        direction=direction,
         attractor=stored.attractor,
     )
-    if stored.backbone:
-        shared.backbone = masked_lm.architecture_only(stored.backbone)
-    if isinstance(model, Flow):
-        if stored.projection:
-            model.embeddings()  # this makes the table, so that no probe of the export needs T5
-        shared.table = stored.table
-        if not model.config.source_column:
-            batch_size = AceSamplerConfig.batch_size
-            shared.direction = self_conditioned.estimate(model, direction_samples, batch_size)
-    return shared
 
 
 def bound_sentence(model: Model) -> str:
     """Measure a token model's bound on its validation text, if that is at hand."""
-    stored = model.stored
+    config, stored = model.config, model.stored
     if not isinstance(model, Family) or not stored.tokens:
         return ""
-    try:
-        if model.config.corpus(model.config.data).hubs and not data.by_digest(stored.tokens):
-            return ""  # that would take a download
-        tokens = prepare.training_tokens(model)
-        held_out = prepare.validation_rows(model, tokens, prepare.history(model), CARD_ROWS)
-    except (UserError, OSError):
+    rows = None
+    with suppress(UserError, OSError):
+        tokens = held_out.tokens_at_hand(config, stored.tokens, model.tokenizer)
+        if tokens:
+            rows = held_out.for_validation(config, stored, model.tokenizer, tokens, CARD_ROWS)
+    if rows is None:
         return ""
-    bits = model.evaluate(held_out, step=0, draws=4)["bits_per_byte"]
-    rows = f"a sample of {len(held_out.counts)} held-out rows"
-    return f"On {rows}, its negative log-likelihood is at most {bits:.3f} bits per byte."
+    bits = validation.scores(model, rows, step=0, draws=4)["bits_per_byte"]
+    where = f"a sample of {len(rows.counts)} held-out rows"
+    return f"On {where}, its negative log-likelihood is at most {bits:.3f} bits per byte."
 
 
 def card(model: Model, shared: Checkpoint) -> str:
@@ -171,14 +191,23 @@ def card(model: Model, shared: Checkpoint) -> str:
         else:
             paragraphs.append(f"It was made from {base}, whose own licence applies.")
 
-    keywords = 'prompt="YOUR QUESTION"' if model.config.source_column else ""
+    # A masked LM's network is transformers' own, and a flow on T5 needs it to read a question.
+    config = model.config
+    needs_t5 = config.source_column and vars(config).get("encoder") == "t5"
+    install = 'pip install ".[hub]"' if shared.backbone or needs_t5 else "pip install ."
+    keywords = 'prompt="YOUR QUESTION"' if config.source_column else ""
     code = [
         "import nanodlm",
         "",
         'model = nanodlm.load("OWNER/NAME")  # the id of this model on the hub, or its folder',
         f"print(model.sample({keywords})[0].text)",
     ]
-    paragraphs.append("To use it, run `pip install .` in a clone of nanoDLM, and then:")
+    if shared.forks:
+        paragraphs.append("It needs its author's fork of nanoDLM, which this folder does not hold:")
+        for fork in shared.forks:
+            paragraphs.append(f"    {fork['name']!r}, whose SHA-256 starts {fork['digest']}")
+        paragraphs.append("Give that file in `--fork`, or import it before you load the model.")
+    paragraphs.append(f"To use it, run `{install}` in a clone of nanoDLM, and then:")
     paragraphs.append(indent("\n".join(code), "    "))
     paragraphs += ["Its settings:", indent(json.dumps(shared.config, indent=1), "    ")]
     body = "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
@@ -188,7 +217,7 @@ def card(model: Model, shared: Checkpoint) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     """Read the flags, and write the export."""
     given = flags.parse(argv)
-    cli.import_fork(given.get("fork"))
+    forks.run(given.get("fork"))
     if given.pop("help", False):
         flags.print_help(__doc__, ExportConfig(), first=["ckpt", "out"])
         return
@@ -211,6 +240,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder.write(out, shared, model.tokenizer.pieces, card(model, shared))
 
     cli.say(f"wrote {out}")
+    for fork in shared.forks:
+        cli.say(f"note: whoever loads it also needs your fork, {fork['name']}")
     source, answer = model.config.source_column, model.config.text_column
     exported_columns = shared.config["source_column"], shared.config["text_column"]
     if source and exported_columns != (source, answer):

@@ -23,7 +23,7 @@ from families.paired import PairsSamplerConfig
 from probes import PROBES, Probe, Row, figures, results
 from probes.lab import FlowLab, Lab
 from probes.options import ProbeConfig
-from support import UserError, cli, files, flags
+from support import UserError, cli, files, flags, forks
 
 for module in pkgutil.iter_modules(probes.__path__):  # a new file in probes/ lists itself
     importlib.import_module(f"{probes.__name__}.{module.name}")
@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and not words[0].startswith("-") else ""
     given = flags.parse(words)
-    cli.import_fork(given.get("fork"))
+    forks.run(given.get("fork"))
     wants_help = given.pop("help", False)
     if not name and given.keys() <= {"fork"}:
         print_list()

@@ -24,7 +24,7 @@ from config import AceSamplerConfig, FlowSamplerConfig, OutputConfig, SamplerCon
 from families import Model, Sample, output
 from families.sampling import Sampler, samples
 from families.self_conditioned import SelfConditioned, direction
-from support import UserError, cli, flags, runtime, show
+from support import UserError, cli, flags, forks, runtime, show
 from support.cli import say
 from support.flags import Flags, names_of
 from support.text import prompts
@@ -39,7 +39,7 @@ MAIN_FLAGS = ["ckpt", "num_samples", "prompt", "steps", "temperature", "ace_lamb
 def main(argv: Sequence[str] | None = None) -> None:
     """Read the flags, load a model, and print its samples."""
     given = flags.parse(argv)
-    cli.import_fork(given.get("fork"))
+    forks.run(given.get("fork"))
     wants_help = given.pop("help", False)
     options, given = flags.split(given, OutputConfig)
     output.require_new_files(options)

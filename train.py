@@ -11,92 +11,142 @@
 Each --loss has flags of its own: `python train.py --loss=flow --help` lists the flow's.
 """
 
-# How to read this file: `train_step` is one step of training, and `train` is the loop around it.
-# The flags are in config.py. The model, with its noise and its loss, is in families/uniform.py,
-# where `Uniform.token_loss` is the CTR-Reg paper's Eq. 9. For --loss=flow it is in families/elf.py.
+# Read this file from the top: `main` settles the flags, `train` makes the data, the model and its
+# optimiser and runs the loop, and `compute_gradients` is the heart of each step. From there, go to
+# families/uniform.py, whose `token_loss` is the CTR-Reg paper's Eq. 9, or to families/elf.py.
 
+import copy
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from config import Config
-from families import output, uniform
-from harness import log, plan, rehearsal, validation
-from harness.run import Run
-from support import RANK, WORLD, cli, flags, optim, runtime
+import families
+import sample
+from config import Config, FlowConfig
+from families import Model, output, uniform
+from families.self_conditioned import SelfConditioned
+from harness import log, plan, prepare, rehearsal, saving, validation
+from support import RANK, cli, flags, forks, optim, runtime
 from support.cli import say
 from support.text.rows import Batch
+from support.weights.checkpoint import Checkpoint
 
 LOSSES = uniform.LOSSES  # --loss -> a function with one value for each token; you can add yours
 SAVE_AFTER = 15 * 60  # the most seconds between two checkpoints
 MAIN_FLAGS = ["loss", "ctr_lambda", "data", "max_steps", "preset", "out_dir", "resume", "init_from"]
 
 
-def train_step(run: Run, batch: Batch, step: int) -> dict[str, float]:
-    """Take one step of the optimiser, and return its figures for the log.
+def main(argv: Sequence[str] | None = None) -> None:
+    """Read the flags, fit the run that they describe to this machine, and train it."""
+    words = sys.argv[1:] if argv is None else argv
+    given = flags.parse(words)
+    forks.run(given.get("fork"))
+    if given.pop("help", False):
+        flags.print_help(__doc__, plan.settings_for_help(given), first=MAIN_FLAGS)
+        return
 
-    Before a run starts, its rehearsal also calls this a few times, on a throwaway model.
-    """
-    model = run.model
-    config = run.config
-    torch.manual_seed(runtime.seeded(config.seed, step, RANK).initial_seed())  # for dropout
+    # 1. The settings. `asked` is the preset in config.py, with the flags laid over it. `start` is
+    # the checkpoint to go on from; in a run from scratch, it has no weights.
+    asked, start = plan.planned(given)
+    device = runtime.pick_device(asked.device)
+    rehearsal.announce(asked, start, device)
+    plan.require_inputs(asked)
+    with (
+        plan.claimed_folder(asked),
+        runtime.training_mode(device, asked.precision, asked.flush_denormals),
+    ):
+        # Try a step on random tokens first. `config` is `asked`, with as many rows at once as fit
+        # in memory, and with torch.compile if that works here.
+        config, duration = rehearsal.fitted(asked, start, device, compute_gradients)
+        was_chosen = given.keys() & {"preset", "config", "init_from"} or config.resume
+        if was_chosen or config.preset != "paper" or duration < timedelta(days=7):
+            train(config, asked, start, device)
+            return
 
-    # 1. Corrupt. Each row gets a time t, and the later it is, the more of the row becomes noise.
-    noisy = model.corrupt(batch.x, batch.mask, step)
-
-    # The batch goes through the network in parts that fit in memory, and their gradients add up.
-    totals: dict[str, Tensor] = {}
-    for part in run.micro_batches(noisy, batch):
-        # 2. Predict the clean text from the noisy one, and 3. score the prediction. Both are in the
-        # model's `forward`, which for uniform-state diffusion scores with `Uniform.token_loss`:
-        #     Eq. 9 = the diffusion loss + ctr_lambda * CTR-Reg's penalty
-        # In a pair of a question and an answer, the question is given, and is not scored.
-        with run.autocast(), model.leaving_out(part.given):
-            figures = run.wrapped(part.noisy)  # this calls `model.forward`
-        (WORLD * part.share * figures["loss"]).backward()  # torchrun averages over its processes
-        for name, value in figures.items():
-            totals[name] = totals.get(name, 0) + part.share * value.detach()
-
-    # 4. Update the weights, and their moving average (EMA), which is what gets sampled.
-    totals["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip) / WORLD
-    lr_scale = optim.lr_scale(step, config.warmup_steps, config.max_steps, config.lr_decay)
-    with run.autocast():  # for the matrix products in the Muon optimiser
-        optim.step(run.optimisers, lr_scale)
-    optim.update_ema(run.ema.net, model.net, step + 1, config.ema_decay, config.ema_warmup)
-    return run.summed_over_processes(totals) | {"lr": config.lr * lr_scale}
+    say("that is over a week, so the tiny preset is taken: give --preset=paper to insist")
+    main([*words, "--preset=tiny"])
 
 
-def train(run: Run, asked: Config) -> None:
-    """Read the data, and train to the last step. `asked` holds the settings that are saved."""
-    config = run.config
-    device = run.model.device
-    first_step = run.model.stored.step  # 0, unless the run is resumed
-
-    # Tokenise the text, or open its cache, and hold some rows out for validation.
-    _, rows, held_out = run.load_data()
+def train(config: Config, asked: Config, start: Checkpoint, device: torch.device) -> None:
+    """Make the data, the model and its optimiser, and train to the last step."""
+    # 2. The data: rows of tokens to train on, and a few held out. `start` gains whatever the model
+    # needs from the data, such as the vocabulary that was fitted to it.
+    rows, held_out, text, start = prepare.run_data(config, start, device)
     say(f"training on {len(rows.stream):,} tokens of {config.data}; the run is in {config.out_dir}")
+    if isinstance(config, FlowConfig) and config.attractor_weight and start.attractor is None:
+        # ACE's fine-tune penalises the direction in which the source model repeats itself.
+        source = families.load(config.init_from, config.device, config.precision)
+        assert isinstance(source, SelfConditioned)
+        d = sample.direction(source, source.Sampler(direction=config.direction))
+        start = replace(start, attractor=d)
+
+    # 3. The model. Its family is the class that --loss names, by default `uniform.Uniform`. That
+    # holds the network, `model.net`, and knows how to add noise and how to score a prediction.
+    torch.manual_seed(config.seed)
+    family = families.of(vars(config))
+    model = family(config, start).to(device)
+    if start.model:
+        families.restore(model, start.model, config.out_dir)
+    else:
+        prepare.initialise(model, text)
+
+    # 4. The EMA: a second model, whose weights are a moving average. It is what gets sampled.
+    ema = family(config, start).to(device).eval().requires_grad_(False)
+    families.restore(ema, start.ema or model.net.state_dict(), config.out_dir)
+    for each in model, ema:
+        each.set_precision(config.precision)  # for validation
+    if config.compile:
+        model.speed_up()
+
+    # 5. The optimisers: AdamW and, if --muon_lr is above 0, Muon for the blocks' matrices.
+    optimisers = optim.optimisers(
+        model,
+        lr=config.lr,
+        muon_lr=config.muon_lr,
+        weight_decay=config.weight_decay,
+        beta2=config.beta2,
+        embedding_gain=vars(config).get("embedding_lr", 1.0),
+    )
+    for optimiser, state in zip(optimisers, start.optimisers):
+        optimiser.load_state_dict(copy.deepcopy(state))
+
+    saver = saving.Saver(asked, model, ema, optimisers)
+    first_step = start.step
     if config.resume:
         say(f"resuming from step {first_step:,} of --max_steps={config.max_steps}")
     else:
-        run.save(asked, step=0)
+        saver.save(step=0)
     record = log.Log(Path(config.out_dir), first_step, config.vocab_size, config.tensorboard)
-
-    last_save = time.monotonic()
     bar = cli.progress(None, "training", initial=first_step, total=config.max_steps, mininterval=1)
+    last_save = time.monotonic()
+
+    # 6. The loop.
     with bar, log.stop_requests() as signals:
         for step in range(first_step, config.max_steps):
             # A step's batch and its noise depend on its number alone, so resuming is exact.
             batch = rows.batch(step, config.batch_size, config.seed)
-            figures = train_step(run, batch, step)
+            figures = compute_gradients(model, batch, step)
+            runtime.sum_over_processes(model, figures)  # this does nothing without torchrun
 
+            # Clip the gradient, and update the weights and their moving average.
+            figures["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip)
+            lr_scale = optim.lr_scale(step, config.warmup_steps, config.max_steps, config.lr_decay)
+            with runtime.training_autocast(model):  # for Muon's matrix products
+                optim.step(optimisers, lr_scale)
             done = step + 1
+            optim.update_ema(ema.net, model.net, done, config.ema_decay, config.ema_warmup)
+
+            # Log the step.
+            row = {"step": done} | {name: float(value) for name, value in figures.items()}
             tokens = done * config.batch_size * config.length
-            record.add_step({"step": done, **figures, "tokens": tokens})
-            bar.set_postfix_str(f"loss {figures['loss']:.3f}", refresh=False)
+            record.add_step(row | {"lr": config.lr * lr_scale, "tokens": tokens})
+            bar.set_postfix_str(f"loss {row['loss']:.3f}", refresh=False)
             bar.update()
 
             # Save now and then, at the end, and when Ctrl-C or the system asks us to stop.
@@ -105,7 +155,7 @@ def train(run: Run, asked: Config) -> None:
             is_due = done % config.save_every == 0 or time.monotonic() - last_save > SAVE_AFTER
             if is_due or is_last or signal:
                 record.keep_last_good_checkpoint()
-                run.save(asked, done)
+                saver.save(done)
                 last_save = time.monotonic()
                 record.stop_if_diverged(finished=False)
             if signal:
@@ -117,34 +167,41 @@ def train(run: Run, asked: Config) -> None:
 
             # Validate now and then, and print a sample.
             if held_out and RANK == 0 and (is_last or done % config.eval_every == 0):
-                record.add_validation(validation.validate(run, held_out, done))
+                record.add_validation(validation.validate(model, ema, held_out, done))
                 say(validation.report(record.rows[-1]))
 
     runtime.agreed(0, device)
     record.stop_if_diverged(finished=True)
-    output.warn_if_undertrained(run.model, config.max_steps)
-    sample = cli.command("sample", f"--ckpt={config.out_dir}", fork=config.fork)
+    output.warn_if_undertrained(model, config.max_steps)
+    command = cli.command("sample", f"--ckpt={config.out_dir}", fork=config.fork)
     if config.source_column:
-        sample += ' --prompt="YOUR QUESTION"'
-    say(f"done; to sample: {sample}")
+        command += ' --prompt="YOUR QUESTION"'
+    say(f"done; to sample: {command}")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """Read the flags, fit the run that they describe to this machine, and train it."""
-    given = flags.parse(argv)
-    cli.import_fork(given.get("fork"))
-    if given.pop("help", False):
-        flags.print_help(__doc__, plan.settings_for_help(given), first=MAIN_FLAGS)
-        return
+def compute_gradients(model: Model, batch: Batch, step: int) -> dict[str, Tensor]:
+    """Add noise to a batch, have the model undo it, and backpropagate. Return the mean losses."""
+    config = model.config
+    device = model.net.head.weight.device
+    torch.manual_seed(runtime.seeded(config.seed, step, RANK).initial_seed())  # for dropout
 
-    # Merge the flags with the preset, and try one step on random tokens to see that it fits.
-    asked, config, start, device = rehearsal.rehearsed(given, train_step)
+    # Corrupt. Each row gets a time t, which sets how much of it becomes noise.
+    noisy = model.corrupt(batch.x, batch.mask, step)
+    if batch.given is not None:  # in a pair, the question stays clean and is not scored
+        noisy = model.keep_clean(noisy, batch)
 
-    with (
-        plan.claimed_folder(config),
-        runtime.training_mode(device, config.precision, config.flush_denormals),
-    ):
-        train(Run(config, start, device), asked)
+    # The batch goes through the network in parts that fit in memory, and their gradients add up.
+    totals: dict[str, Tensor] = {}
+    for share, part in runtime.micro_batches(noisy, len(batch.x), config.micro_batch, device):
+        # Predict the clean text from the noisy one, and score that. This calls the family's
+        # `forward`, which for uniform-state diffusion returns Eq. 9:
+        #     the diffusion loss + ctr_lambda * CTR-Reg's penalty
+        with runtime.training_autocast(model):
+            figures = model(part)
+        (share * figures["loss"]).backward()
+        for name, value in figures.items():
+            totals[name] = totals.get(name, 0) + share * value.detach()
+    return totals
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from config import DiTConfig, Fixed, TokenSamplerConfig
 from families import masked
 from support import runtime
 from support.flags import Count
+from support.head import IGNORE
 
 # 1. The settings. Each field is a flag of train.py.
 
@@ -53,6 +54,7 @@ class Block(masked.Masked):
 
         The noisy row z and the clean row x go in side by side, at the same positions.
         """
+        x = torch.where(x == IGNORE, z, x)  # a given token is no target, and z shows it clean
         length = x.shape[1]
         positions = torch.arange(length, device=self.device).repeat(2)
         is_clean = torch.arange(2 * length, device=self.device) >= length

@@ -44,6 +44,10 @@ class GemmaConfig(UniformConfig):
     # DiffusionGemma.
     self_conditioning: bool = True  # show half of the rows the network's own first guess
 
+    def derived(self, recipe: str) -> Flags:
+        """Draw times uniformly, with no curriculum."""
+        return super().derived(recipe) | {"time_bell": 0.0, "curriculum": False}
+
 
 @dataclass
 class GemmaSamplerConfig(TokenSamplerConfig, AceSamplerConfig):
@@ -209,11 +213,6 @@ class DiffusionGemma(SelfConditioned, uniform.Uniform):
     @property
     def channels(self) -> int:
         return self.net.embedding.shape[1]
-
-    @classmethod
-    def derived(cls, config: GemmaConfig) -> Flags:
-        """Draw times uniformly, with no curriculum."""
-        return super().derived(config) | {"time_bell": 0.0, "curriculum": False}
 
     def sampler_defaults(self, flags: Flags) -> Flags:
         """This sampler has no greedy steps, and no --repair."""

@@ -17,24 +17,22 @@ from dataclasses import asdict
 
 import torch
 
-import usdm
 from config import Config
 from families import uniform
 from families.base import FAMILIES, Model
 from families.sampling import Sample
 from families.tokens import Family
-from support import UserError, runtime
+from support import UserError, forks, runtime
 from support.cli import say
 from support.flags import Flags
+from support.forks import Fork
 from support.weights import checkpoint, sources
-from support.weights.checkpoint import Checkpoint
+from support.weights.checkpoint import Checkpoint, Weights
 
 __all__ = ["FAMILIES", "Family", "Model", "Sample", "load", "of", "settings_of"]
 
 for module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{module.name}")
-
-FORK_REMEDY = "give the file that defines it in --fork, or import that file first"
 
 
 def of(settings: Flags) -> type[Model]:
@@ -52,17 +50,19 @@ def of(settings: Flags) -> type[Model]:
         if family.TRAINABLE and " " not in name:  # nobody types a name such as "flow on pairs"
             names.add(name)
     known = ", ".join(sorted(names))
-    raise UserError(f"there is no --loss={loss}: choose one of {known}; or {FORK_REMEDY}")
+    raise UserError(f"there is no --loss={loss}: choose one of {known}; or {forks.REMEDY}")
 
 
 def settings_of(stored: Checkpoint, name: str) -> Config:
     """Read a checkpoint's settings, or refuse it if this code would open it as another model."""
     loss = stored.config["loss"]
     if loss not in FAMILIES and loss not in uniform.loss_names():
-        raise UserError(f"{name} was trained with --loss={loss}, which is missing: {FORK_REMEDY}")
+        raise UserError(f"{name} was trained with --loss={loss}, which is missing: {forks.REMEDY}")
     family = of(stored.config)
     if stored.family and stored.family != family.KIND:
-        raise UserError(f"{name} is of the family {stored.family}: {FORK_REMEDY}")
+        raise UserError(f"{name} is of the family {stored.family}: {forks.REMEDY}")
+
+    forks.require(stored.forks, name)
 
     # A setting that this code lacks does no harm, if the run left it at its default.
     known = asdict(family.Settings())
@@ -70,33 +70,33 @@ def settings_of(stored: Checkpoint, name: str) -> Config:
         if key in known:
             known[key] = value
         elif value != stored.defaults.get(key):
-            raise UserError(f"{name} has --{key}={value}, which this code lacks: {FORK_REMEDY}")
+            raise UserError(f"{name} has --{key}={value}, which this code lacks: {forks.REMEDY}")
     return family.Settings(**known)
 
 
-def require_same_schedule(model: Model, name: str) -> None:
-    """Refuse weights that were trained under another noise schedule than this code has."""
-    for stored, current in zip(model.stored.schedule, model.schedule_values()):
-        if abs(stored - current) > 1e-6:
-            raise UserError(f"{name} was trained with another noise schedule: {FORK_REMEDY}")
+def forks_behind(config: Config, fork_flag: str) -> list[Fork]:
+    """List the user's files that define a model, whether --fork gave them or a script did."""
+    family = of(vars(config))
+    tables = uniform.LOSSES, uniform.SCHEDULES
+    parts = [*family.__mro__, family.Settings, *(table.get(config.loss) for table in tables)]
+    return forks.behind(fork_flag, parts)
 
 
-def require_true_slope(model: Family) -> None:
-    """Refuse a noise schedule whose slope is not the derivative of its alpha.
+def schedule_values(model: Model) -> list[float]:
+    """Evaluate a model's noise schedule at a few times, so that a checkpoint can record it."""
+    if not isinstance(model, Family):
+        return []
+    alpha, _ = model.schedule(torch.tensor([0.1, 0.5, 0.9], dtype=torch.float64))
+    return alpha.tolist()
 
-    The NELBO is proportional to the slope, so a wrong slope would give a false perplexity.
-    """
-    times = torch.linspace(usdm.T_MIN, 1, 4097, dtype=torch.float64)
-    alpha, _ = model.schedule(times)
-    _, slope = model.schedule((times[:-1] + times[1:]) / 2)
 
-    # The slope, added up over the small intervals, must retrace alpha.
-    retraced = alpha[0] + (slope * times.diff()).cumsum(0)
-    if not (retraced - alpha[1:]).abs().max() < 0.01:
-        raise UserError(
-            f"the schedule of --loss={model.config.loss} has the wrong slope: "
-            "return alpha, and then its derivative with respect to t"
-        )
+def restore(model: Model, weights: Weights, name: str) -> None:
+    """Load stored weights into a model, unless they were trained under another noise schedule."""
+    for then, now in zip(model.stored.schedule, schedule_values(model)):
+        if abs(then - now) > 1e-6:
+            raise UserError(f"{name} was trained with another noise schedule: {forks.REMEDY}")
+    checkpoint.restore(model.net, weights, name)
+    model.load_state_dict(model.stored.loss, strict=False)
 
 
 def load(name: str | os.PathLike, device: str = "auto", precision: str = "auto") -> Model:
@@ -114,9 +114,7 @@ def load(name: str | os.PathLike, device: str = "auto", precision: str = "auto")
         say(f"note: {name} is from an unfinished run, which had taken {steps}")
 
     model = of(stored.config)(config, stored)
-    require_same_schedule(model, name)
-    checkpoint.restore(model.net, stored.ema, name)
-    model.load_state_dict(stored.loss, strict=False)
+    restore(model, stored.ema, name)
     model.name = name
     model.to(place).eval().requires_grad_(False)
     model.set_precision(precision)

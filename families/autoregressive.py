@@ -51,7 +51,7 @@ class Autoregressive(Family):
         return {"loss": self.head_loss(token_loss, predicting(self.net, z), x, weight=weight)}
 
     def token_nll(self, x: Tensor, z: Tensor, t: Tensor) -> Tensor:
-        return self.each_token(token_loss, predicting(self.infer, x), x, where=after_the_first(x))
+        return self.each_token(token_loss, predicting(self.infer, z), x, where=after_the_first(x))
 
     def network(self, **changes: Any) -> Network:
         return super().network(causal=True, **changes)

@@ -6,27 +6,24 @@ To write a new model over tokens, subclass `Family` in tokens.py, which fills in
 import functools
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
 import flow_sc
-import usdm
 from config import Config, OutputConfig, PromptSamplerConfig, SamplerConfig
 from families import output, sampling
 from families.sampling import Sample
 from model import ELF, DiT, Network
-from support import UserError, head, runtime
-from support.files import Row
-from support.flags import Flags, names_of, split, typed
-from support.head import Loss
-from support.text import pairs, prompts, tokenizer_json
-from support.text.rows import Batch, HeldOut, Layout, Rows
-from support.text.tokenizer import BPE, END, GPT2_VOCAB, Characters, Fitted, Tokenizer
+from support import UserError, runtime
+from support.flags import Flags, split, typed
+from support.head import head_loss
+from support.text import pairs, prompts
+from support.text.rows import Batch, Layout
+from support.text.tokenizer import Tokenizer
+from support.weights import vocabulary
 from support.weights.checkpoint import Checkpoint
 
 FAMILIES: dict[str, type["Model"]] = {}  # --loss -> its family
@@ -35,31 +32,22 @@ Noisy = tuple  # a family's own named tuple of a batch's tensors, each with a ro
 State = Tensor | tuple  # what a family's sampler yields after each step
 
 
-class MicroBatch(NamedTuple):
-    """The rows of a batch that go through the network together."""
-
-    share: float  # of the batch's rows
-    noisy: Noisy
-    given: Tensor | None  # for pairs: the positions that the loss leaves out
-
-
 class Model(nn.Module):
     KIND = ""  # a checkpoint opens only as the kind that wrote it
     TRAINABLE = True
     TAKES_MASKED_LM = False  # whether a pretrained masked LM can be its network
     SCORES = False  # whether the head gives SEDD's log-scores, and not logits
-    FRAMED = True  # whether a row has the end of text at both ends
     Settings: type[Config] = Config  # the flags that train it
     Sampler: type[SamplerConfig] = SamplerConfig  # the flags that sample it
 
     def __init__(self, config: Config, stored: Checkpoint) -> None:
         super().__init__()
         self.config = config
-        self.stored = stored  # all else that the weights rely on, such as the vocabulary
+        # All else that the weights rely on, such as the vocabulary. The file's tensors are let go.
+        self.stored = replace(stored, model={}, ema={}, optimisers=[])
         self.name = config.out_dir
         self.precision = "float32"  # of `infer`
         self.compiled = False
-        self.given: Tensor | None = None  # see `leaving_out`
         self.net = self.network()
 
     def __repr__(self) -> str:
@@ -69,36 +57,14 @@ class Model(nn.Module):
     # Its settings.
 
     @classmethod
-    def preset(cls, chosen: Flags, pretrained: bool) -> Flags:
-        """Pick one of config.py's presets, for the settings that were chosen."""
-        raise NotImplementedError
-
-    @classmethod
-    def derived(cls, config: Config) -> Flags:
-        """Return the defaults that follow from the other settings."""
-        values: Flags = {}
-        if config.preset == "paper":
-            values["eval_size"] = config.batch_size
-        if config.source_column:
-            values["pack"] = False
-        return values
-
-    @classmethod
     def settings(cls, chosen: Flags, pretrained: bool = False) -> Config:
-        """Complete the chosen settings, from the preset and then with the derived values."""
-        names = names_of(cls.Settings)
-        preset = cls.preset(chosen, pretrained)
-        preset = {name: value for name, value in preset.items() if name in names}
-        config = cls.Settings(**preset | chosen)
-        return replace(config, **cls.derived(config) | chosen)
+        """Complete the chosen settings from config.py's presets."""
+        return cls.Settings.completed(chosen, cls.recipe(chosen["loss"]), pretrained)
 
-    def notes(self) -> list[str]:
-        """Return what a run should tell the user as it starts."""
-        return []
-
-    def schedule_values(self) -> list[float]:
-        """Evaluate the noise schedule at a few times, so that a checkpoint can record it."""
-        return []
+    @classmethod
+    def recipe(cls, loss: str) -> str:
+        """Name the paper's model whose recipe suits this --loss, where the presets know several."""
+        return ""
 
     # Its network.
 
@@ -116,7 +82,7 @@ class Model(nn.Module):
         self.precision = runtime.pick_precision(name, self.device, cpu_bf16)
 
     def speed_up(self) -> None:
-        """Compile the network. In training, `head.summed` then compiles the loss as well."""
+        """Compile the network. In training, `head_loss` then compiles the loss as well."""
         self.compiled = True
         net = self.net
         fixed_shapes = self.training  # a sampler's batch shrinks as its rows finish
@@ -128,11 +94,6 @@ class Model(nn.Module):
                 block.forward = runtime.compiled(block.forward, fixed_shapes)
         else:
             net.forward = runtime.compiled(net.forward, fixed_shapes)
-
-    def own_parameters(self) -> dict[str, Tensor]:
-        """Return any parameters outside the network. They are trained and saved, with no EMA."""
-        named = self.named_parameters()
-        return {name: parameter for name, parameter in named if not name.startswith("net.")}
 
     @torch.no_grad()
     def infer(self, *inputs: Tensor | None) -> Any:
@@ -149,43 +110,13 @@ class Model(nn.Module):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        """Rebuild the run's tokenizer from its checkpoint."""
-        vocabulary = self.stored.vocabulary
-        if isinstance(vocabulary, str):
-            return tokenizer_json.JsonTokenizer(vocabulary)
-        if vocabulary and self.config.tokenizer == "chars":
-            return Characters(vocabulary)
-        if vocabulary:
-            return Fitted(vocabulary)
-        return BPE(min(self.config.vocab_size, GPT2_VOCAB))
-
-    def full_tokenizer(self) -> Tokenizer:
-        """Return the tokenizer from which --fit_vocab chooses."""
-        return BPE()
+        return vocabulary.tokenizer_of(vars(self.config), self.stored)
 
     @property
     def layout(self) -> Layout:
-        config = self.config
-        return Layout(
-            length=config.length,
-            eos=self.tokenizer.eos,
-            framed=self.FRAMED,
-            pack=config.pack,
-            separator="\n" if config.lines or not self.FRAMED else END,
-            paired=bool(config.source_column),
-            answer_length=self.stored.answer_length,
-        )
-
-    def rows(self, stream: np.ndarray) -> Rows:
-        return pairs.rows_of(stream, self.layout)
+        return self.config.layout(self.tokenizer.eos, self.stored.answer_length)
 
     # Training.
-
-    def start_from(self, text: Tensor) -> None:
-        """Initialise a new network, with the training tokens (N,) to go by."""
-
-    def prepare(self, text: Tensor, rows: Rows, held_out: HeldOut | None) -> None:
-        """Make whatever else training needs from the data, before the first step."""
 
     def generator(self, step: int, *key: object, device: torch.device | str = "cpu") -> Generator:
         """Make the source of a step's noise. Validation has the same noise in every run."""
@@ -207,59 +138,7 @@ class Model(nn.Module):
         """Undo the noise at the positions that a batch of pairs gives."""
         raise NotImplementedError
 
-    def micro_batches(self, noisy: Noisy, batch: Batch, count: int) -> list[MicroBatch]:
-        """Deal the noisy rows out into `count` parts, on the device. Questions are made clean."""
-        if batch.given is not None:
-            noisy = self.keep_clean(noisy, batch)
-
-        def rows_of(field: Any, part: int) -> Any:
-            if isinstance(field, Tensor):
-                return usdm.to_device(field[part::count].contiguous(), self.device)
-            if isinstance(field, list):
-                return field[part::count]
-            return field  # a figure for the whole batch
-
-        parts = []
-        for part in range(count):
-            share = len(batch.x[part::count]) / len(batch.x)
-            fields = [rows_of(field, part) for field in noisy]
-            parts.append(MicroBatch(share, type(noisy)(*fields), rows_of(batch.given, part)))
-        return parts
-
-    @contextmanager
-    def leaving_out(self, given: Tensor | None) -> Iterator[None]:
-        """Within this block, a token model's `head_loss` and `each_token` skip these positions."""
-        self.given = given
-        try:
-            yield
-        finally:
-            self.given = None
-
-    def head_loss(self, loss: Loss, features: Tensor, *args: Tensor, weight: Tensor) -> Tensor:
-        """Compute `(weight * loss(logits, *args)).sum()`, holding only a few logits at a time."""
-        return head.summed(
-            self.net.head,
-            loss,
-            features,
-            *args,
-            weight=weight,
-            parameters=self.own_parameters().values(),
-            compiled=self.compiled,
-        )
-
-    @torch.no_grad()
-    def val_loss(self, batch: Batch, step: int) -> float:
-        """Return the mean of the training loss over held-out rows."""
-        count = len(batch.x.split(self.config.micro_batch))
-        total = 0.0
-        for part in self.micro_batches(self.corrupt(batch.x, batch.mask, 0), batch, count):
-            with self.leaving_out(part.given), runtime.autocast(self.device, self.precision):
-                total += part.share * float(self(part.noisy)["loss"])
-        return total
-
-    def evaluate(self, held_out: HeldOut, step: int, draws: int) -> Row:
-        """Return a validation's figures for the log."""
-        return {"val_loss": self.val_loss(held_out.batch, step)}
+    head_loss = head_loss  # the vocabulary head and a loss, a chunk at a time; see support/head.py
 
     # Sampling.
 

@@ -17,31 +17,24 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Generator, Tensor
 
 import ace
 import flow_sc
 from config import (
-    FLOW_SIZES,
-    PAPER_FLOW,
-    SMALL_FLOW,
-    TINY_FLOW,
-    TINY_T5_FLOW,
     FlowConfig,
     FlowSamplerConfig,
     NoiseSamplerConfig,
 )
 from families.base import FAMILIES
 from families.sampling import Sample
-from families.self_conditioned import FINGERPRINT_SEED, SelfConditioned, direction
+from families.self_conditioned import FINGERPRINT_SEED, SelfConditioned
 from model import ELF, Network, unmixed
 from support import UserError, runtime
-from support.flags import Flags
 from support.text import data
-from support.text.rows import Batch, HeldOut, Rows
-from support.text.tokenizer import BPE, Tokenizer, Vocabulary
+from support.text.rows import Batch
+from support.text.tokenizer import BPE
 from support.weights import latents, t5
 
 
@@ -57,19 +50,17 @@ class Noisy(NamedTuple):
     keep: Tensor  # (B, L): in a row that trains the decoder, how much of each latent is kept
     tokens_per_row: float  # scored tokens, on average over the whole batch
     flow_share: float  # the share of the batch's rows that do not train the decoder
-    source: Tensor | None = None  # for pairs: true at the question's positions
+    given: Tensor | None = None  # true at positions that are not scored, such as a question's
     dropped: Tensor | None = None  # for pairs: the rows whose question is hidden
 
 
 class Flow(SelfConditioned):
     KIND = "flow"
-    FRAMED = False
     STEPS = flow_sc.STEPS
     HAS_DECODER = True  # whether a separate pass turns latents into tokens
     Settings: type[FlowConfig] = FlowConfig
     Sampler: type[NoiseSamplerConfig] = FlowSamplerConfig
     config: FlowConfig
-    training_encoder: t5.Encoder | None = None  # `encoder`, or a cache of it; set by `prepare`
 
     # 1. The objective.
 
@@ -107,12 +98,8 @@ class Flow(SelfConditioned):
     def inputs(self, batch: Noisy) -> tuple[flow_sc.Network, Tensor, Tensor]:
         """Return the network, the clean latents, and the positions that the loss counts."""
         visible = None if self.config.pack else batch.mask  # packed rows have no padding to hide
-        return self.net, self.clean_latents(batch, visible), batch.mask
-
-    def clean_latents(self, batch: Noisy, visible: Tensor | None) -> Tensor:
-        if self.training_encoder is None:  # in a rehearsal or a benchmark, any numbers will do
-            return batch.eps
-        return self.training_encoder(batch.tokens, visible)
+        scored = batch.mask if batch.given is None else batch.mask & ~batch.given
+        return self.net, self.encoder(batch.tokens, visible), scored
 
     # 2. The noise.
 
@@ -130,7 +117,12 @@ class Flow(SelfConditioned):
         return Noisy(x, mask, roles, *noise, tokens_per_row, flow_share=flow_rows / B)
 
     def keep_clean(self, noisy: Noisy, batch: Batch) -> Noisy:
-        raise UserError("to train a flow of your own on pairs, subclass families.paired.Paired")
+        """Leave the given positions out of the loss. paired.py also keeps their latents clean."""
+        assert batch.given is not None
+        if self.config.source_column:
+            raise UserError("to train a flow of your own on pairs, subclass families.paired.Paired")
+        scored = int((batch.mask & ~batch.given).sum())
+        return noisy._replace(given=batch.given, tokens_per_row=scored / len(batch.x))
 
     # 3. Sampling.
 
@@ -219,71 +211,20 @@ class Flow(SelfConditioned):
             config.bottleneck,
         )
 
-    @property
-    def t5_vocabulary(self) -> Vocabulary | None:
-        """Return the T5 tokens that the run kept, or None if it has them all."""
-        assert not isinstance(self.stored.vocabulary, str)
-        return self.stored.vocabulary
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        if self.config.encoder == "table":
-            return super().tokenizer
-        return t5.FittedT5(self.t5_vocabulary) if self.t5_vocabulary else t5.T5()
-
-    def full_tokenizer(self) -> Tokenizer:
-        return t5.T5() if self.config.encoder == "t5" else super().full_tokenizer()
-
     @functools.cached_property
     def encoder(self) -> t5.Encoder:
+        """Return what turns tokens into their clean latents: T5, or a table made from the data."""
+        stored = self.stored
         if self.config.encoder == "table":
             return functools.partial(latents.with_neighbours, self.embeddings())
-        return t5.Latents(self.t5_vocabulary, self.stored.projection, self.device)
+        return stored.encoder_cache or t5.Latents(stored.vocabulary, stored.projection, self.device)
 
     def embeddings(self) -> Tensor:
         """Return each token's latent, (K, C). For T5, that is of the token standing alone."""
-        if self.stored.table is None:
-            parts = []
-            for tokens in torch.arange(self.config.vocab_size)[:, None].split(4096):
-                parts.append(self.encoder(tokens, torch.ones_like(tokens))[:, 0].cpu())
-            self.stored.table = torch.cat(parts)
-        return self.stored.table.float().to(self.device)
-
-    def rows(self, stream: np.ndarray) -> Rows:
-        """If T5's latents are few enough to be cached, every epoch must have the same rows."""
-        config = self.config
-        rows = super().rows(stream)
-        is_projected = config.encoder == "t5" and config.channels < t5.CHANNELS
-        if is_projected and len(rows) * config.length * config.channels <= t5.CACHE_LIMIT:
-            rows.recut = False
-        return rows
-
-    def prepare(self, text: Tensor, rows: Rows, held_out: HeldOut | None) -> None:
-        """Make what the checkpoint lacks: the table or T5's projection, and ACE's direction."""
-        config = self.config
-        stored = self.stored
-        if config.encoder == "table" and stored.table is None:
-            generator = runtime.seeded("table")
-            stored.table = latents.table(text, config.vocab_size, config.channels, generator)
-        if config.encoder == "t5" and config.channels < t5.CHANNELS and not stored.projection:
-            whole = t5.Latents(self.t5_vocabulary, None, self.device)
-            some = rows.read(rows.spread(1 + 2**15 // config.length))
-            stored.projection = t5.components(whole, some.x, some.mask, config.channels)
-
-        # T5 costs more than a small flow does, so encode each row only once. A pair's latents
-        # depend on whether its question is hidden, so those cannot be cached.
-        self.training_encoder = self.encoder
-        if stored.projection and not rows.recut and not config.source_column:
-            batches = [rows.read(rows.starts)]
-            if held_out:
-                batches.append(held_out.batch)
-            tokens = torch.cat([batch.x for batch in batches])
-            mask = torch.cat([batch.mask for batch in batches])
-            name = self.tokenizer.name
-            self.training_encoder = t5.cached(self.encoder, tokens, mask, name, stored.projection)
-
-        if config.attractor_weight and stored.attractor is None:
-            stored.attractor = direction(self, self.Sampler(direction=config.direction))
+        if self.stored.table is not None:
+            return self.stored.table.float().to(self.device)
+        parts = torch.arange(self.config.vocab_size)[:, None].split(4096)
+        return torch.cat([self.encoder(tokens, None)[:, 0] for tokens in parts])
 
     # 4b. The settings.
 
@@ -294,34 +235,6 @@ class Flow(SelfConditioned):
     @property
     def ace_scale(self) -> float:
         return self.config.ace_scale
-
-    @classmethod
-    def preset(cls, chosen: Flags, pretrained: bool) -> Flags:
-        """Pick the preset for the encoder, and apply --size to it."""
-        if chosen["preset"] == "paper":
-            preset = PAPER_FLOW
-        elif chosen["preset"] == "small":
-            preset = SMALL_FLOW
-        elif chosen.get("encoder") == "t5":
-            preset = TINY_T5_FLOW
-        else:
-            preset = TINY_FLOW
-        return preset | FLOW_SIZES[chosen.get("size", "B")]
-
-    @classmethod
-    def derived(cls, config: FlowConfig) -> Flags:
-        """Take T5's vocabulary, or scale ACE's dose so that --ace_lambda is in ELF's units."""
-        values = super().derived(config)
-        if config.encoder == "t5" and not config.fit_vocab:
-            values["vocab_size"] = t5.VOCAB
-        if config.encoder == "table" and config.preset != "paper":
-            values["ace_scale"] = (config.channels / t5.CHANNELS) ** 0.5
-        return values
-
-    def notes(self) -> list[str]:
-        if self.config.encoder == "t5":
-            return ["the latents come from t5-small, a download of 242 MB"]
-        return []
 
 
 FAMILIES["flow"] = Flow

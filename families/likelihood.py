@@ -11,6 +11,7 @@ from torch import Tensor
 import usdm
 from support import UserError, cli, runtime
 from support.files import Row
+from support.head import IGNORE
 from support.text import data, pairs, prompts
 from support.text.prompts import Text
 from support.text.rows import HeldOut
@@ -32,23 +33,25 @@ def row_nll(
     seed: object,
     given: Tensor | None = None,
     label: str = "",
+    seen: Tensor | None = None,
 ) -> Tensor:
     """Estimate the bound on each row of x (B, L), in nats. `given` tokens stay clean and unscored.
 
-    With a `label` there is a progress bar.
+    `seen` tokens are not scored either, but they are noised. A `label` shows a progress bar.
     """
     if given is None:
         given = torch.zeros_like(x, dtype=torch.bool)
+    targets = x.masked_fill(given, IGNORE)
+    unscored = given if seen is None else given | seen
     total = draws * len(x)
     bar = cli.progress(None, label, total=total, unit="row")
 
     def summed_over_tokens(z: Tensor, t: Tensor) -> Tensor:
         sums = []
         for rows in torch.arange(len(x)).split(model.config.micro_batch):
-            clean, noisy, times, skipped = (v[rows].to(model.device) for v in (x, z, t, given))
-            with model.leaving_out(skipped):
-                nats = model.token_nll(clean, noisy, times.float())
-            sums.append(nats.masked_fill(skipped, 0).sum(1).cpu())
+            inputs = [values[rows].to(model.device) for values in (targets, z, t.float())]
+            nats = model.token_nll(*inputs)
+            sums.append(nats.masked_fill(unscored[rows].to(model.device), 0).sum(1).cpu())
             bar.update(len(rows))
         return torch.cat(sums)
 
@@ -70,6 +73,17 @@ def row_nll(
             noisy = model.noised(x.gather(1, places), hit & is_scored, generator)
             nats += weight * summed_over_tokens(x.scatter(1, places, noisy), t)
     return nats / draws
+
+
+def held_out_nll(
+    model: "Family",
+    rows: HeldOut,
+    draws: int,
+    seed: object,
+    label: str = "",
+) -> Tensor:
+    """Estimate the bound on each held-out row, without its tokens that were trained on."""
+    return row_nll(model, rows.batch.x, draws, seed, rows.batch.given, label, rows.seen)
 
 
 def rate_with_interval(nats: np.ndarray, units: np.ndarray) -> np.ndarray:

@@ -40,7 +40,8 @@ def warn_if_undertrained(model: "Model", step: int) -> None:
     config = model.config
     if config.init_from or config.source_column or step == 0:
         return
-    expected = model.preset(vars(config), pretrained=False).get("max_steps", Config.max_steps)
+    preset = config.preset_for(vars(config), recipe="", pretrained=False)
+    expected = preset.get("max_steps", Config.max_steps)
     if step < expected / 4:
         steps = f"it has taken {step:,} steps, and the {config.preset} preset expects {expected:,}"
         say(f"note: this model is undertrained, so its samples may still be noise: {steps}")

@@ -23,6 +23,19 @@ class PairsConfig(FlowConfig):
     source_length: int = 0  # sources are cut to this; by default half of --length
     source_eos: bool = False  # end each source with </s>, as the released models expect
 
+    def derived(self, recipe: str) -> Flags:
+        """Follow ELF's conditional runs, which train the decoder under less noise."""
+        values = super().derived(recipe)
+        values["source_length"] = self.length // 2
+        if self.encoder == "t5":
+            values["decoder_noise"] = 1.0
+        return values
+
+    def layout(self, eos: int, answer_length: int = 0) -> Layout:
+        """The answer has the whole rest of the row, whatever the longest in training was."""
+        layout = super().layout(eos)
+        return replace(layout, source_length=self.source_length, source_eos=self.source_eos)
+
     def validate(self) -> None:
         super().validate()
         if not 0 < self.source_length < self.length:
@@ -45,10 +58,10 @@ class Paired(Flow):
 
     def inputs(self, batch: Noisy) -> tuple[flow_sc.Network, Tensor, Tensor]:
         """Wrap the network so that it sees the source clean, and score everything after it."""
-        source = batch.source
+        source = batch.given
         assert source is not None and batch.dropped is not None
         visible = conditional.visibility(source, batch.mask, batch.dropped)
-        x = self.clean_latents(batch, visible)
+        x = self.encoder(batch.tokens, visible)
         hidden = source & batch.dropped[:, None]
         x = x.masked_fill(hidden[..., None], 0)
         return conditional.holding(self.net, x, source), x, ~source
@@ -63,7 +76,7 @@ class Paired(Flow):
     def keep_clean(self, noisy: Noisy, batch: Batch) -> Noisy:
         assert batch.given is not None
         scored = int((~batch.given).sum())
-        return noisy._replace(source=batch.given, tokens_per_row=scored / len(batch.x))
+        return noisy._replace(given=batch.given, tokens_per_row=scored / len(batch.x))
 
     def generate(
         self, s: PairsSamplerConfig, indices: range, feedback: flow_sc.Feedback | None = None
@@ -81,21 +94,6 @@ class Paired(Flow):
         net = conditional.guided(self.infer, x, source, s.cfg)
         for state in self.integrate(net, s, indices, feedback):
             yield state._replace(z=torch.where(source[..., None], x, state.z))
-
-    @property
-    def layout(self) -> Layout:
-        config = self.config
-        layout = replace(super().layout, answer_length=0)
-        return replace(layout, source_length=config.source_length, source_eos=config.source_eos)
-
-    @classmethod
-    def derived(cls, config: PairsConfig) -> Flags:
-        """Follow ELF's conditional runs, which train the decoder under less noise."""
-        values = super().derived(config)
-        values["source_length"] = config.length // 2
-        if config.encoder == "t5":
-            values["decoder_noise"] = 1.0
-        return values
 
 
 FAMILIES["flow on pairs"] = Paired

@@ -10,7 +10,6 @@ that a kept direction is still the one that today's code would find.
 
 import statistics
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -165,7 +164,7 @@ def fingerprint(model: SelfConditioned) -> dict[str, Tensor]:
     s = replace(s, steps=min(model.total_steps(s), flow_sc.STEPS))
     precision = model.precision
     model.precision = "float32"
-    with torch.compiler.set_stance("force_eager") if model.compiled else nullcontext():
+    with runtime.eager(model):
         (sample,) = samples(model, s, label="")
     model.precision = precision
     assert sample.pooled is not None

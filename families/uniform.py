@@ -23,15 +23,13 @@ from torch import Generator, Tensor
 import ctr_reg
 import curriculum
 import usdm
-from config import SEDD_CHANGES, Config, UniformConfig, UniformSamplerConfig
+from config import Config, UniformConfig, UniformSamplerConfig
 from families.base import FAMILIES
 from families.tokens import Family
 from support import UserError, runtime
-from support.files import Row
 from support.flags import Flags
 from support.text import prompts
-from support.text.rows import Batch, HeldOut
-from support.text.tokenizer import GPT2_VOCAB
+from support.text.rows import Batch
 
 # --loss=NAME takes its loss and its noise schedule from these two tables. To add either, list it
 # under a new name. Whichever table lacks that name gives DUO's entry.
@@ -121,12 +119,15 @@ class Uniform(Family):
         """Draw a time for each row, and replace that share of its tokens with random ones."""
         config = self.config
         K = config.vocab_size
-        x = usdm.to_device(x, self.device)
-        generator = self.generator(step, device=self.device)
-        t = usdm.stratified_times(len(x), self.generator(step, "t")).double()
+        device = self.net.head.weight.device
+        x = usdm.to_device(x, device)
+
+        # The noise depends only on the seed and the step, so a resumed run gets the same.
+        generator = runtime.seeded(config.seed, step, device=device)
+        t = usdm.stratified_times(len(x), runtime.seeded(config.seed, step, "t")).double()
 
         def column(values: Tensor) -> Tensor:
-            return usdm.to_device(values.float(), self.device)[:, None]
+            return usdm.to_device(values.float(), device)[:, None]
 
         ids = weights = None
         if self.training and config.curriculum and step < config.curriculum_steps:
@@ -296,20 +297,6 @@ class Uniform(Family):
         alpha, _ = self.schedule(torch.full((len(z),), t, device=self.device))
         return self.head(self.infer(z.to(self.device), -alpha.log()))
 
-    def evaluate(self, held_out: HeldOut, step: int, draws: int) -> Row:
-        """Add CTR-Reg's own measure: how many clean tokens a greedy step keeps at 20% noise."""
-        row = super().evaluate(held_out, step, draws)
-        x, mask, given = held_out.batch
-        z = damage(x, 0.2, self.config.vocab_size, runtime.seeded(0, 0.2))
-        counted = z == x
-        if given is None:
-            counted[:, 0] = counted[:, -1] = False  # the frame
-        else:
-            z = torch.where(given, x, z)
-            counted &= mask & ~given
-        is_right = self.guess(z, 0.2) == x
-        return row | {"clean_acc": float(is_right[counted].sum() / counted.sum().clamp(min=1))}
-
     def guess(self, z: Tensor, rate: float, bonus: float = 0.0) -> Tensor:
         """Take one greedy step on rows of which this share of the tokens is corrupted."""
         guesses = []
@@ -377,44 +364,12 @@ class Uniform(Family):
     # 4c. The settings.
 
     @classmethod
-    def derived(cls, config: UniformConfig) -> Flags:
-        """Work out CTR-Reg's scale and the curriculum from the other settings."""
-        values = super().derived(config)
-
-        # The penalty's effect goes with ctr_lambda * K, so a smaller vocabulary needs more of it.
-        # Among a few letters no token is implausible, so there the scale stops growing.
-        if config.preset != "paper" and not cls.SCORES:
-            K = config.vocab_size if config.tokenizer == "gpt2" else max(config.vocab_size, 2048)
-            values["ctr_scale"] = GPT2_VOCAB / K
-
-        # The paper trains DUO from scratch with the curriculum, for the first half of the run.
-        is_duo = LOSSES.get(config.loss, LOSSES[cls.LOSS]) is usdm.duo_loss
-        as_in_paper = is_duo and config.preset == "paper" and not config.init_from
-        can_have_it = cls.has_default_schedule(config) and config.vocab_size > curriculum.TOP_K
-        if (as_in_paper and can_have_it) or config.curriculum or config.curriculum_steps:
-            values["curriculum"] = True
-            values["curriculum_steps"] = config.max_steps // 2
-        return values
-
-    @classmethod
-    def has_default_schedule(cls, config: Config) -> bool:
-        return schedule_for(config) is usdm.log_linear and cls.schedule is Uniform.schedule
-
-    def notes(self) -> list[str]:
-        """Say which weight the penalty has, and when the curriculum overrides a schedule."""
-        config = self.config
-        notes = []
-        if config.ctr_lambda:
-            note = f"CTR-Reg weight {config.ctr_lambda * config.ctr_scale:.3g}"
-            if config.ctr_scale != 1:
-                note += f" = ctr_lambda {config.ctr_lambda} x ctr_scale {config.ctr_scale:.4g}"
-                note += " (the scale allows for a smaller vocabulary than the paper's)"
-            if config.ctr_gate:
-                note += ", fading with noise (the paper's Eq. 8 has no such gate)"
-            notes.append(note)
-        if config.curriculum and not self.has_default_schedule(config):
-            notes.append("note: while the curriculum lasts, it uses its own noise schedule")
-        return notes
+    def recipe(cls, loss: str) -> str:
+        """DUO's recipe has a curriculum, which suits only DUO's own loss and schedule."""
+        has_duos_loss = LOSSES.get(loss, usdm.duo_loss) is usdm.duo_loss
+        has_duos_schedule = SCHEDULES.get(loss, usdm.log_linear) is usdm.log_linear
+        is_unchanged = has_duos_loss and has_duos_schedule and cls.schedule is Uniform.schedule
+        return "nelbo" if cls.LOSS == "duo" and not is_unchanged else cls.LOSS
 
 
 class NELBO(Uniform):
@@ -440,11 +395,6 @@ class SEDD(Uniform):
 
     def leave_one_out(self, features: Tensor, z: Tensor, alpha: float) -> Tensor:
         return usdm.from_scores(self.head(features), z, alpha)
-
-    @classmethod
-    def preset(cls, chosen: Flags, pretrained: bool) -> Flags:
-        preset = super().preset(chosen, pretrained)
-        return preset if chosen["preset"] == "paper" else preset | SEDD_CHANGES
 
 
 def schedule_for(config: Config) -> usdm.Schedule:

@@ -14,16 +14,14 @@ from filelock import FileLock, Timeout
 import families
 from config import TINY_MASKED_LM, Config, FlowConfig
 from families import Family, Model
-from harness import prepare
-from support import RANK, WORLD, UserError, files, runtime
+from harness import held_out, prepare
+from harness.held_out import DATA_SETTINGS
+from support import RANK, WORLD, UserError, files, forks, provenance, runtime
 from support.cli import say
 from support.flags import Flags, names_of, typed
 from support.text import corpus
 from support.weights import masked_lm, sources
-from support.weights.checkpoint import Checkpoint
-
-# These describe one body of text together, so a fine-tune on new --data lets them go.
-DATA_SETTINGS = {"data", "val_data", "text_column", "source_column", "max_docs", "lines"}
+from support.weights.checkpoint import Checkpoint, TrainingText
 
 
 class Plan(NamedTuple):
@@ -42,7 +40,21 @@ def planned(given: Flags) -> Plan:
     config.validate()
     if config.batch_size % WORLD:
         raise UserError(f"--batch_size={config.batch_size} must be a multiple of {WORLD} processes")
-    return Plan(config, start)
+    return Plan(config, with_todays_code(config, start))
+
+
+def with_todays_code(config: Config, start: Checkpoint) -> Checkpoint:
+    """Record which code is about to train. A run that several versions trained lists them all."""
+    code = provenance.training_digest()
+    if start.code.endswith(code):
+        code = start.code
+    elif start.code:
+        say(f"note: the code has changed since {config.out_dir} was last trained")
+        code = f"{start.code}+{code}"
+    used = families.forks_behind(config, config.fork)
+    names = [fork["name"] for fork in used]
+    earlier = [fork for fork in start.forks if fork["name"] not in names]
+    return replace(start, code=code, forks=earlier + used)
 
 
 def common_typed(given: Flags) -> Flags:
@@ -94,7 +106,8 @@ def new_run(given: Flags) -> Plan:
 
     # 4. A tokenizer other than GPT-2's has a size of its own, on which some of those depend.
     if config.tokenizer != "gpt2" and not config.init_from:
-        start.vocabulary, size = prepare.own_vocabulary(config)
+        vocabulary, size = prepare.own_vocabulary(config)
+        start = replace(start, vocabulary=vocabulary)
         if flags.get("vocab_size", size) != size or flags.get("fit_vocab"):
             problem = f"--tokenizer={config.tokenizer} has {size} tokens of its own"
             raise UserError(f"{problem}: drop --vocab_size and --fit_vocab")
@@ -107,8 +120,7 @@ def new_run(given: Flags) -> Plan:
     if "batch_size" not in flags:
         config.batch_size += -config.batch_size % WORLD
     config.out_dir = config.out_dir or str(Path("out", folder_name(family, flags, config)))
-    start.holds_out = not config.val_data
-    return Plan(config, start)
+    return Plan(config, replace(start, holds_out=not config.val_data))
 
 
 def source_settings(source: Checkpoint, given: Flags) -> Flags:
@@ -123,9 +135,9 @@ def source_settings(source: Checkpoint, given: Flags) -> Flags:
         return source.config | {"vocab_size": size}
 
     config = families.settings_of(source, given["init_from"])
-    dropped = config.marked("fresh") - DATA_SETTINGS
+    dropped = config.marked("fresh") - set(DATA_SETTINGS)
     if "data" in given:
-        dropped |= DATA_SETTINGS
+        dropped.update(DATA_SETTINGS)
     if config.source_column and "source_column" not in given:  # it stays a model of pairs
         dropped -= {"source_column", "text_column"}
     if config.source_column or given.get("source_column"):  # pairs have a layout of their own
@@ -158,16 +170,18 @@ def require_fit(family: type[Model], flags: Flags, source: Checkpoint) -> None:
 
 def starting_point(source: Checkpoint, name: str) -> Checkpoint:
     """Start from the source's EMA weights, at step 0, knowing what they were trained on."""
-    trained_on = source.trained_on
-    if source.tokens:
-        trained_on = prepare.history(families.load(name, "cpu"))
+    texts: list[TrainingText | None] = [None]  # nobody knows what a masked LM has read
+    if source.ema:
+        texts = held_out.texts_behind(families.settings_of(source, name), source)
     return replace(
         source,
         model=source.ema,
         step=0,
         optimisers=[],
         tokens="",
-        trained_on=trained_on,
+        earlier_runs=texts,
+        code="",
+        forks=[],
         schedule=[],
         answer_length=0,
         attractor=None,
@@ -180,6 +194,7 @@ def choices_in_file(file: str, given: Flags) -> Flags:
         stored = json.loads(Path(file).read_bytes())
         preset = stored["preset"]
         family = families.of(stored)
+        forks.require(stored.pop("forks", []), f"the run in {file}")
     except (json.JSONDecodeError, UnicodeError, LookupError, TypeError):
         raise UserError(f"{file} does not hold a run's settings: give a config.json") from None
     if given.get("preset", preset) != preset:
@@ -188,7 +203,7 @@ def choices_in_file(file: str, given: Flags) -> Flags:
         raise UserError("a flow and a token model have different flags: drop --loss, or --config")
 
     # A file never says where to write or which code to run.
-    for name in "version", "commit", "nanodlm_format", "out_dir", "resume", "fork":
+    for name in "version", "commit", "code", "nanodlm_format", "out_dir", "resume", "fork":
         stored.pop(name, None)
     choices = common_typed(typed(stored, family.Settings, owner=f"the run in {file}"))
 
@@ -199,7 +214,7 @@ def choices_in_file(file: str, given: Flags) -> Flags:
     whole = family.settings(choices, pretrained)
     for name in reversed(list(choices)):
         fewer = {key: value for key, value in choices.items() if key != name}
-        is_recipe = name in family.Settings.marked("fresh") - DATA_SETTINGS
+        is_recipe = name in family.Settings.marked("fresh") - set(DATA_SETTINGS)
         if is_recipe and family.settings(fewer, pretrained) == whole:
             choices = fewer
 

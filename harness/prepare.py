@@ -1,6 +1,7 @@
-"""From a run's text to its rows: those to train on, and those that it has never seen."""
+"""From a run's text to its rows, and to all else that its model needs from the data."""
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -8,24 +9,150 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config import Config
+from config import Config, DiTConfig, FlowConfig
 from families import Model
-from support import UserError
+from harness import held_out
+from support import UserError, runtime
 from support.cli import say
-from support.text import corpus, data, overlap, pairs, tokenizer_json
+from support.text import data, pairs, tokenizer_json
 from support.text.data import Tokens
-from support.text.overlap import History
 from support.text.pairs import Pairs
 from support.text.rows import HeldOut, Rows
-from support.text.tokenizer import Vocabulary
-
-LOOK_BACK = 2**20  # how far before the validation text its first record may begin
+from support.text.tokenizer import Tokenizer, Vocabulary
+from support.weights import latents, masked_lm, t5, vocabulary
+from support.weights.checkpoint import Checkpoint
 
 
 class Data(NamedTuple):
+    rows: Rows  # to train on
+    held_out: HeldOut | None  # to validate on
     text: Tensor  # the first training tokens, in which to count frequencies and neighbours
-    rows: Rows
-    held_out: HeldOut | None
+    start: Checkpoint  # the run's starting point, with what the data added, such as a vocabulary
+
+
+def run_data(config: Config, start: Checkpoint, device: torch.device) -> Data:
+    """Tokenise a run's text, and cut it into rows."""
+    # 1. Choose the vocabulary, if the run fits one to its text, and tokenise.
+    if config.fit_vocab and not start.vocabulary:
+        full = vocabulary.full_tokenizer(vars(config), start)
+        whole = held_out.tokenised(config, full)
+        fitted = full.fitted(whole.stream[: whole.split], config.vocab_size)
+        start = replace(start, vocabulary=fitted)
+    tokenizer = vocabulary.tokenizer_of(vars(config), start)
+    tokens = training_tokens(config, start, tokenizer)
+    start = replace(start, tokens=tokens.digest)
+
+    # 2. Make the rows. For pairs, the slot for an answer is as long as the longest one.
+    layout = config.layout(tokenizer.eos)
+    train = tokens.stream[: held_out.training_size(tokens, start.holds_out, layout)]
+    if config.source_column:
+        Pairs(tokens.stream, layout).report_misfits(config.data)
+        all_pairs = Pairs(train, layout)
+        longest = all_pairs.answer_sizes[all_pairs.fits].max(initial=0)
+        start = replace(start, answer_length=int(longest))
+        columns = f"it reads {config.source_column!r}, and writes {config.text_column!r}"
+        say(f"the model has {len(all_pairs):,} pairs to learn from: {columns}")
+    rows = pairs.rows_of(train, config.layout(tokenizer.eos, start.answer_length))
+    if len(rows) == 0:
+        sizes = f"{len(train)} tokens to train on, and a row takes {rows.span}"
+        raise UserError(f"{config.data} has {sizes}: give more text, or lower --length")
+    if layout.framed and not layout.pack and len(rows) > len(rows.ends):
+        say("note: records too long for --length are cut; see also --lines")
+
+    # 3. Choose the rows for validation.
+    unseen = None
+    if config.eval_size:
+        unseen = held_out.for_validation(config, start, tokenizer, tokens, config.eval_size)
+        if unseen is None:
+            where = config.val_data or f"the last 5% of {config.data}"
+            cause = f"{where} has no row of text that was not trained on"
+            say(f"note: there is no validation, because {cause}; give other text in --val_data")
+        elif unseen.verdict == "unknown":
+            say("note: validation may overlap text behind these weights that is not at hand")
+
+    # 4. A flow also needs a latent for each token.
+    counted = train[: tokens.split] if start.holds_out else train
+    text = torch.tensor(counted[: 2**24].astype(np.int64))
+    made = Data(rows, unseen, text, start)
+    if isinstance(config, FlowConfig):
+        made = with_latents(config, made, tokenizer, device)
+    return made
+
+
+def training_tokens(config: Config, start: Checkpoint, tokenizer: Tokenizer) -> Tokens:
+    """Tokenise --data. A resumed run must get the very tokens that it had."""
+    if not start.tokens:
+        return held_out.tokenised(config, tokenizer)
+
+    for settings in config, replace(config, val_data=""):  # it may have had no --val_data before
+        with suppress(UserError):
+            tokens = held_out.tokenised(settings, tokenizer)
+            if tokens.digest == start.tokens:
+                return tokens
+    cached = data.by_digest(start.tokens)
+    if cached is None or config.data != start.config["data"]:
+        raise UserError(
+            f"the data in {config.data} is not the run's: restore it, or use --init_from"
+        )
+    say(f"note: {config.data} has changed, so the run goes on with its tokens from the cache")
+    return cached
+
+
+def with_latents(
+    config: FlowConfig,
+    made: Data,
+    tokenizer: Tokenizer,
+    device: torch.device,
+) -> Data:
+    """Add a table of latents to a flow's starting point, or the projection of T5's latents."""
+    rows, start = made.rows, made.start
+    if config.encoder == "table" and start.table is None:
+        generator = runtime.seeded("table")
+        table = latents.table(made.text, config.vocab_size, config.channels, generator)
+        start = replace(start, table=table)
+    if config.encoder == "table" or config.channels == t5.CHANNELS:
+        return made._replace(start=start)
+
+    projection = start.projection
+    if not projection:
+        whole = t5.Latents(start.vocabulary, None, device)
+        some = rows.read(rows.spread(1 + 2**15 // config.length))
+        projection = t5.components(whole, some.x, some.mask, config.channels)
+
+    # T5 costs more than a small flow does, so if the latents are few, encode each row only once. A
+    # pair's latents depend on whether its question is hidden, so those cannot be cached.
+    cache = None
+    are_few = len(rows) * config.length * config.channels <= t5.CACHE_LIMIT
+    if are_few and not config.source_column:
+        rows = Rows(rows.stream, rows.layout, recut=False)
+        batches = [rows.read(rows.starts)]
+        if made.held_out:
+            batches.append(made.held_out.batch)
+        tokens = torch.cat([batch.x for batch in batches])
+        mask = torch.cat([batch.mask for batch in batches])
+        encode = t5.Latents(start.vocabulary, projection, device)
+        cache = t5.cached(encode, tokens, mask, tokenizer.name, projection)
+    start = replace(start, projection=projection, encoder_cache=cache)
+    return made._replace(rows=rows, start=start)
+
+
+@torch.no_grad()
+def initialise(model: Model, text: Tensor) -> None:
+    """Give a new network its pretrained weights, or the head starts that counting `text` gives."""
+    config = model.config
+    net = model.net
+    K = config.vocab_size
+    if isinstance(net, masked_lm.Pretrained):
+        assert isinstance(model.stored.vocabulary, dict)
+        net.fill(model.stored.base_model, model.stored.vocabulary)
+    elif isinstance(config, DiTConfig):
+        if config.unigram_init:
+            frequencies = (text.bincount(minlength=K) + 1) / (len(text) + K)
+            net.head.bias[:] = frequencies.log()
+        if config.table_init:
+            table = latents.table(text, K, config.width, runtime.seeded("table"))
+            net.get_parameter("embedding")[:K] = table
+            net.head.weight[:] = 0.02 * table
 
 
 def own_vocabulary(config: Config) -> tuple[Vocabulary | str | None, int]:
@@ -48,149 +175,3 @@ def own_vocabulary(config: Config) -> tuple[Vocabulary | str | None, int]:
     vocabulary = {ord(letter): letter.encode().decode("latin-1") for letter in sorted(alphabet)}
     vocabulary[-1] = ""  # the end of text
     return vocabulary, len(vocabulary)
-
-
-def training_tokens(model: Model) -> Tokens:
-    """Tokenise --data, after fitting a vocabulary if the run wants one."""
-    config = model.config
-    stored = model.stored
-    validation_files = config.corpus(config.val_data).files if config.val_data else []
-    if not stored.tokens:
-        text = config.corpus(config.data, without=validation_files)
-        if config.fit_vocab and not stored.vocabulary:
-            full = model.full_tokenizer()
-            tokens = data.tokenise(text, full, config.max_docs)
-            stored.vocabulary = full.fitted(tokens.stream[: tokens.split], config.vocab_size)
-        return data.tokenise(text, model.tokenizer, config.max_docs)
-
-    # A resumed run must get the tokens that it had. It may have been given --val_data only now.
-    for without in validation_files, []:
-        with suppress(UserError):
-            text = config.corpus(config.data, without)
-            tokens = data.tokenise(text, model.tokenizer, config.max_docs)
-            if tokens.digest == stored.tokens:
-                return tokens
-    cached = data.by_digest(stored.tokens)
-    if cached is None or config.data != stored.config["data"]:
-        raise UserError(
-            f"the data in {config.data} is not the run's: restore it, or use --init_from"
-        )
-    say(f"note: {config.data} has changed, so the run goes on with its tokens from the cache")
-    return cached
-
-
-def training_part(model: Model, tokens: Tokens) -> np.ndarray:
-    """Return the tokens that are trained on: all but those held out at the end."""
-    if not model.stored.holds_out:
-        return tokens.stream
-    return tokens.stream[: pairs.training_end(tokens.stream, tokens.split, model.layout)]
-
-
-def history(model: Model) -> History:
-    """Return what the weights were trained on.
-
-    An export or an older checkpoint keeps few hashes or none. They are made again here, if the
-    text of its last run is at hand.
-    """
-    config = model.config
-    stored = model.stored
-    *earlier, last = stored.trained_on or [None]
-    is_as_known_as_can_be = last and ("records" in last or last["count"] > overlap.MOST_TOKENS)
-    if is_as_known_as_can_be or not stored.tokens:
-        return stored.trained_on
-
-    tokens = data.by_digest(stored.tokens)
-    with suppress(UserError, OSError):
-        if tokens is None and not config.corpus(config.data).hubs:
-            tokens = data.tokenise(config.corpus(config.data), model.tokenizer, config.max_docs)
-    if tokens is None or tokens.digest != stored.tokens:
-        return stored.trained_on
-    train = training_part(model, tokens)
-    return [*earlier, overlap.remembered(train, model.layout, corpus.is_public(config.data))]
-
-
-def unseen(model: Model, tokens: Tokens, trained_on: History, count: int, name: str) -> HeldOut:
-    """Choose up to `count` rows from `tokens.split` on, leaving out any that were trained on."""
-    eos = model.tokenizer.eos
-    memory = overlap.Memory(trained_on, eos)
-    start = max(tokens.split, memory.trained_prefix(tokens.stream))
-    rows = model.rows(tokens.stream[start:])
-    chosen = rows.spread(count)
-
-    if isinstance(rows, Pairs):
-        sources = [rows.pair_at(place)[0] for place in chosen]
-        seen = np.array([memory.has_record([*source, eos]) for source in sources], bool)
-    else:
-        before = min(start, LOOK_BACK)
-        ends = rows.ends[np.searchsorted(rows.ends, chosen, "right")]
-        sizes = np.minimum(rows.span, ends - chosen)
-        seen = memory.seen_rows(tokens.stream[start - before :], chosen + before, sizes)
-    if seen.all():
-        remedy = "give other text in --val_data, or in a probe's --data; --eval_size=0 does without"
-        raise UserError(f"{name} has no row of text that was not trained on: {remedy}")
-    if seen.any():
-        say(f"note: {seen.sum()} of {len(seen)} rows of {name} repeat training text: left out")
-
-    # Count the tokens and bytes of text in each row, so that a bound can be given for each.
-    batch = rows.read(chosen[~seen])
-    is_text = batch.mask if batch.given is None else batch.mask & ~batch.given
-    ends_of_text = 2 if model.config.pack else 1
-    counts = is_text.sum(1).numpy() - ends_of_text
-    sizes = (model.tokenizer.sizes()[batch.x.numpy()] * is_text.numpy()).sum(1) * tokens.stretch
-    return HeldOut(batch, counts, sizes, sure=memory.is_complete)
-
-
-def validation_rows(model: Model, tokens: Tokens, trained_on: History, count: int) -> HeldOut:
-    """Choose a run's validation rows, from --val_data or else from the end of its own tokens."""
-    config = model.config
-    if config.val_data:
-        tokens = data.tokenise(config.corpus(config.val_data), model.tokenizer)._replace(split=0)
-        if config.source_column:
-            Pairs(tokens.stream, model.layout).report_misfits(config.val_data)
-        return unseen(model, tokens, trained_on, count, config.val_data)
-    tokens = tokens._replace(split=len(training_part(model, tokens)))
-    return unseen(model, tokens, trained_on, count, f"the last 5% of {config.data}")
-
-
-def run_data(model: Model) -> Data:
-    """Make a run's rows, and note in its checkpoint what it is about to be trained on."""
-    config = model.config
-    stored = model.stored
-    tokens = training_tokens(model)
-    if config.source_column:
-        Pairs(tokens.stream, model.layout).report_misfits(config.data)
-
-    train = training_part(model, tokens)
-    rows = model.rows(train)
-    if len(rows) == 0:
-        sizes = f"{len(train)} tokens to train on, and a row takes {rows.span}"
-        raise UserError(f"{config.data} has {sizes}: give more text, or lower --length")
-    if isinstance(rows, Pairs):
-        stored.answer_length = int(rows.answer_sizes[rows.fits].max())
-        rows = model.rows(train)  # the layout now has the answers' slot
-        columns = f"it reads {config.source_column!r}, and writes {config.text_column!r}"
-        say(f"the model has {len(rows):,} pairs to learn from: {columns}")
-    elif model.FRAMED and not config.pack and len(rows) > len(rows.ends):
-        say("note: records too long for --length are cut; see also --lines")
-
-    # Add hashes of this text to the history, unless its last entry has them, as on resuming.
-    known = history(model)
-    digest = overlap.sampled_digest(train)
-    last = known[-1] if known else None
-    is_remembered = last and last["digest"] == digest and "records" in last
-    if not is_remembered:
-        # Keep the runs on other text. None stands for a run whose text is unknown.
-        earlier = [run for run in known if not run or run["digest"] != digest]
-        known = [*earlier, overlap.remembered(train, model.layout, corpus.is_public(config.data))]
-    stored.trained_on = known
-    stored.tokens = tokens.digest
-
-    held_out = None
-    if config.eval_size:
-        held_out = validation_rows(model, tokens, known, config.eval_size)
-        if not held_out.sure:
-            reason = "some of it is unknown, or too large to compare with"
-            say(f"note: validation may overlap the text behind these weights, as {reason}")
-
-    counted = train[: tokens.split] if stored.holds_out else train
-    return Data(torch.tensor(counted[: 2**24].astype(np.int64)), rows, held_out)

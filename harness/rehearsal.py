@@ -1,32 +1,27 @@
 """Try the real training step on random tokens, before any text is downloaded or read.
 
 That finds a --micro_batch that fits in memory, whether torch.compile works here, and how long the
-run will take. The run's own weights and random numbers are not touched.
+run will take. It uses a throwaway model, so the run's own weights and random numbers are untouched.
 """
 
 import gc
 import math
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch
 
 import families
-from config import Config
-from harness import plan
-from harness.run import Run
-from support import WORLD, UserError, cli, runtime
+import usdm
+from config import Config, FlowConfig, UniformConfig
+from families import Family
+from support import WORLD, UserError, cli, optim, runtime
 from support.cli import say
-from support.flags import Flags
 from support.text.rows import Batch
 from support.weights.checkpoint import Checkpoint
 
-TrainStep = Callable[[Run, Batch, int], object]
-WEEK = timedelta(days=7)
 MOST_CPU_TOKENS = 2**14  # at once; a process that outgrows a CPU's memory is simply killed
-
 OTHER_PRESETS = {
     "tiny": "--preset=small and --preset=paper need a GPU",
     "small": "--preset=tiny suits a laptop",
@@ -34,72 +29,15 @@ OTHER_PRESETS = {
 }
 
 
-class Rehearsed(NamedTuple):
-    asked: Config  # the settings as they were asked for, which are the ones saved
-    config: Config  # the same, fitted to this machine
-    start: Checkpoint
-    device: torch.device
-
-
-def rehearsed(given: Flags, train_step: TrainStep) -> Rehearsed:
-    """Plan a run and try its step. If the default preset would take weeks, take the tiny one."""
-    asked, start = plan.planned(given)
-    device = runtime.pick_device(asked.device)
-    announce(asked, start, device)
-    plan.require_inputs(asked)
-    with (
-        plan.claimed_folder(asked),
-        runtime.training_mode(device, asked.precision, asked.flush_denormals),
-    ):
-        config, seconds = fitted(asked, start, device, train_step)
-
-    speed = config.batch_size * config.length / seconds
-    duration = timedelta(seconds=round(seconds * (config.max_steps - start.step)))
-    say(f"{speed:,.0f} tokens/s, so the steps will take about {duration}")
-
-    was_chosen = "preset" in given or "config" in given or config.resume or config.init_from
-    if config.preset == "paper" and not was_chosen and duration >= WEEK:
-        say("that is over a week, so the tiny preset is taken: give --preset=paper to insist")
-        return rehearsed(given | {"preset": "tiny"}, train_step)
-    return Rehearsed(asked, config, start, device)
-
-
-def announce(config: Config, start: Checkpoint, device: torch.device) -> None:
-    """Say what is about to happen, or refuse a run that cannot fit in this machine's memory."""
-    weights = config.width * (12 * config.width * config.depth + config.vocab_size)
-    least_bytes = 4 * 5 * weights  # the weights, their EMA, their gradients and Adam's two
-    least_bytes += 32 * config.length * config.batch_size
-    if device.type == "cpu":
-        most_rows = math.ceil(MOST_CPU_TOKENS / config.length)
-        rows = min(config.micro_batch, config.batch_size, most_rows)
-        least_bytes += 32 * rows * config.length * config.width * config.depth
-    remedy = "use --preset=tiny, or lower --micro_batch, --length, --width or --depth"
-    runtime.require_memory(least_bytes, "this run", remedy)
-
-    with torch.device("meta"):  # this builds the model without any memory
-        model = families.of(asdict(config))(config, start)
-    size = sum(parameter.numel() for parameter in model.parameters())
-    other = OTHER_PRESETS[config.preset]
-    precision = runtime.pick_precision(config.precision, device, config.cpu_bf16)
-    what = f"{config.loss} loss, {size:,} parameters, on {device} in {precision}"
-    say(f"preset {config.preset} ({other}): {what}")
-    for hub in config.corpus(config.data).hubs:
-        say(f"to download, unless it is cached: {hub.about}")
-        if config.preset == "paper" and hub.held_out_docs:
-            say("for a first run on a GPU, stop this one and give --preset=small")
-    for note in model.notes():
-        say(note)
-
-
 def fitted(
-    asked: Config, start: Checkpoint, device: torch.device, train_step: TrainStep
-) -> tuple[Config, float]:
-    """Find settings under which the step runs here, and return them with its seconds."""
+    asked: Config, start: Checkpoint, device: torch.device, compute_gradients: Callable
+) -> tuple[Config, timedelta]:
+    """Find settings under which a step runs here, and return them with the run's duration."""
     config = replace(asked)
-    if device.type == "cpu":
-        config.micro_batch = min(config.micro_batch, math.ceil(MOST_CPU_TOKENS / config.length))
     if asked.compile is None:
         config.compile = device.type == "cuda"
+    if device.type == "cpu":
+        config.micro_batch = min(config.micro_batch, math.ceil(MOST_CPU_TOKENS / config.length))
     if config.compile:
         say("compiling the training step, which can take a few minutes")
 
@@ -107,7 +45,7 @@ def fitted(
         lacks_memory = lacks_compiler = False
         cause = "in another process"
         try:
-            seconds = step_seconds(config, start, device, train_step)
+            seconds = step_seconds(config, start, device, compute_gradients)
         except Exception as error:
             lacks_memory = cli.is_out_of_memory(error)
             lacks_compiler = not lacks_memory and cli.is_compiler_failure(error)
@@ -130,31 +68,125 @@ def fitted(
             config.micro_batch = rows // 2
             say(f"{rows} rows at once do not fit: trying --micro_batch={config.micro_batch}")
         else:
-            return config, runtime.agreed(seconds, device)
+            break
+
+    seconds = runtime.agreed(seconds, device)
+    speed = config.batch_size * config.length / seconds
+    duration = timedelta(seconds=round(seconds * (config.max_steps - start.step)))
+    say(f"{speed:,.0f} tokens/s, so the steps will take about {duration}")
+    return config, duration
+
+
+def announce(config: Config, start: Checkpoint, device: torch.device) -> None:
+    """Say what is about to happen, or refuse a run that cannot fit in this machine's memory."""
+    weights = config.width * (12 * config.width * config.depth + config.vocab_size)
+    least_bytes = 4 * 5 * weights  # the weights, their EMA, their gradients and Adam's two
+    least_bytes += 32 * config.length * config.batch_size
+    if device.type == "cpu":
+        most_rows = math.ceil(MOST_CPU_TOKENS / config.length)
+        rows = min(config.micro_batch, config.batch_size, most_rows)
+        least_bytes += 32 * rows * config.length * config.width * config.depth
+    remedy = "use --preset=tiny, or lower --micro_batch, --length, --width or --depth"
+    runtime.require_memory(least_bytes, "this run", remedy)
+
+    with torch.device("meta"):  # this builds the model without any memory
+        model = families.of(vars(config))(config, start)
+    size = sum(parameter.numel() for parameter in model.parameters())
+    precision = runtime.pick_precision(config.precision, device, config.cpu_bf16)
+    what = f"{config.loss} loss, {size:,} parameters, on {device} in {precision}"
+    say(f"preset {config.preset} ({OTHER_PRESETS[config.preset]}): {what}")
+
+    for hub in config.corpus(config.data).hubs:
+        say(f"to download, unless it is cached: {hub.about}")
+        if config.preset == "paper" and hub.held_out_docs:
+            say("for a first run on a GPU, stop this one and give --preset=small")
+    if isinstance(config, FlowConfig) and config.encoder == "t5":
+        say("the latents come from t5-small, a download of 242 MB")
+    if isinstance(config, UniformConfig):
+        announce_ctr_reg(config)
+        if config.curriculum and families.uniform.schedule_for(config) is not usdm.log_linear:
+            say("note: while the curriculum lasts, it uses its own noise schedule")
+
+
+def announce_ctr_reg(config: UniformConfig) -> None:
+    """Say which weight the penalty has, because a small preset scales the one that was typed."""
+    if not config.ctr_lambda:
+        return
+    note = f"CTR-Reg weight {config.ctr_lambda * config.ctr_scale:.3g}"
+    if config.ctr_scale != 1:
+        note += f" = ctr_lambda {config.ctr_lambda} x ctr_scale {config.ctr_scale:.4g}"
+        note += " (the scale allows for a smaller vocabulary than the paper's)"
+    if config.ctr_gate:
+        note += ", fading with noise (the paper's Eq. 8 has no such gate)"
+    say(note)
+
+
+def require_true_slope(model: Family) -> None:
+    """Refuse a noise schedule whose slope is not the derivative of its alpha.
+
+    The NELBO is proportional to the slope, so a wrong slope would give a false perplexity.
+    """
+    times = torch.linspace(usdm.T_MIN, 1, 4097, dtype=torch.float64)
+    alpha, _ = model.schedule(times)
+    _, slope = model.schedule((times[:-1] + times[1:]) / 2)
+
+    # The slope, added up over the small intervals, must retrace alpha.
+    retraced = alpha[0] + (slope * times.diff()).cumsum(0)
+    if not (retraced - alpha[1:]).abs().max() < 0.01:
+        raise UserError(
+            f"the schedule of --loss={model.config.loss} has the wrong slope: "
+            "return alpha, and then its derivative with respect to t"
+        )
+
+
+def without_data(config: Config, start: Checkpoint) -> tuple[Config, Checkpoint]:
+    """Let a table of random latents stand in for a flow's encoder, which needs the data or T5."""
+    if not isinstance(config, FlowConfig):
+        return config, start
+    table = torch.randn(config.vocab_size, config.channels)
+    return replace(config, encoder="table"), replace(start, table=table)
 
 
 def step_seconds(
-    config: Config, start: Checkpoint, device: torch.device, train_step: TrainStep
+    config: Config, start: Checkpoint, device: torch.device, compute_gradients: Callable
 ) -> float:
     """Estimate the time of a whole step, from steps of one micro-batch and of two."""
     if device.type == "cuda":
-        # Hold 1 GB back while we measure. The real run also needs room for T5 and DDP's buffers.
-        _reserve = torch.empty(2**30, dtype=torch.uint8, device=device)
+        # Hold memory back for what only the real run has: 1 GB for T5, and a whole batch's noise.
+        noise_bytes = 4 * config.batch_size * config.length * vars(config).get("channels", 1)
+        _reserve = torch.empty(2**30 + noise_bytes, dtype=torch.uint8, device=device)
 
-    run = Run(config, start, device)
-    x = torch.randint(config.vocab_size, (config.batch_size, config.length))
-    batch = Batch(x, mask=torch.ones_like(x, dtype=torch.bool))
-    if config.source_column:
-        batch = batch._replace(given=(torch.arange(config.length) == 0).expand_as(x))
+    # Make the model as train.py does. Our batches are small, but their parts are of the real size.
+    parts = math.ceil(config.batch_size / WORLD / config.micro_batch)
+    rows = math.ceil(config.batch_size / WORLD / parts)
+    config, start = without_data(replace(config, micro_batch=rows), start)
+    family = families.of(vars(config))
+    model = family(config, start).to(device)
+    ema = family(config, start).to(device)
+    if isinstance(model, Family) and not config.resume:
+        require_true_slope(model)
+    if start.model:
+        families.restore(model, start.model, config.out_dir if config.resume else config.init_from)
+    if config.compile:
+        model.speed_up()
+    optimisers = optim.optimisers(model, config.lr, config.muon_lr)
+
+    def step(batch: Batch) -> None:
+        compute_gradients(model, batch, 0)
+        with runtime.training_autocast(model):
+            optim.step(optimisers, lr_scale=1e-6)
+        optim.update_ema(ema.net, model.net, 1, config.ema_decay, config.ema_warmup)
 
     def timed(parts: int, best_of: int) -> float:
-        run.most_parts = parts
-        return runtime.seconds(lambda: train_step(run, batch, 0), device, best_of)
+        x = torch.randint(config.vocab_size, (WORLD * parts * rows, config.length))
+        batch = Batch(x, mask=torch.ones_like(x, dtype=torch.bool))
+        if config.source_column:
+            batch = batch._replace(given=(torch.arange(config.length) == 0).expand_as(x))
+        return runtime.seconds(lambda: step(batch), device, best_of)
 
-    timed(parts=2, best_of=1)  # this compiles, and makes the optimiser's state
+    timed(min(parts, 2), best_of=1)  # this compiles, and makes the optimiser's state
     one = timed(parts=1, best_of=2)
-    further_parts = math.ceil(config.batch_size / WORLD / config.micro_batch) - 1
-    if further_parts == 0:
+    if parts == 1:
         return one
     each_further = max(timed(parts=2, best_of=2) - one, 0)
-    return one + further_parts * each_further
+    return one + (parts - 1) * each_further

@@ -1,6 +1,7 @@
 """How well does a model that was trained on pairs answer questions that it has not seen?"""
 
 import re
+from contextlib import suppress
 from itertools import islice
 from statistics import fmean
 from types import SimpleNamespace
@@ -8,11 +9,11 @@ from types import SimpleNamespace
 import metrics
 from families import Model, Sample
 from families.paired import Paired, PairsSamplerConfig
-from harness import prepare
+from harness import held_out
 from probes import FLOW, TOKENS, Panel, Row, Rows, probe
 from probes.lab import Lab
 from support import UserError, cli
-from support.text import overlap, prompts
+from support.text import prompts
 from support.text.corpus import Corpus
 from support.text.pairs import is_exact
 
@@ -74,15 +75,18 @@ def exact_match(model: Model, pairs: list[Pair], samples: list[Sample]) -> Row:
     return metrics.proportion("exact", right, len(pairs))
 
 
-def count_trained_on(model: Model, questions: list[str]) -> int | None:
-    """Count the questions that the model was trained on, if its checkpoint can tell."""
-    eos = model.tokenizer.eos
-    history = prepare.history(model)
-    if not history or not history[-1]:
+def count_trained_on(model: Model, tests: list[Pair]) -> int | None:
+    """Count the questions that are in the model's training text, if all of that is at hand."""
+    tokenizer = model.tokenizer
+    texts = held_out.texts_behind(model.config, model.stored)
+    streams = held_out.trained_streams(model.config, texts, tokenizer)
+    if not all(streams):
         return None
-    memory = overlap.Memory(history, eos)
-    sources = [prompts.pair_ids(text, model.tokenizer, model.layout) for text in questions]
-    return sum(memory.has_record([*source, eos]) for source in sources)
+    questions = []
+    for question, _ in tests:
+        with suppress(UserError):  # what the tokenizer cannot spell was not trained on
+            questions.append(prompts.pair_ids(question, tokenizer, model.layout))
+    return sum(held_out.trained_questions(questions, streams, tokenizer.eos))
 
 
 def rouge_and_bleu(texts: list[str], references: list[str]) -> Row:
@@ -134,7 +138,7 @@ def task(lab: Lab, model: Model) -> Rows:
     """
     pairs = test_pairs(lab, model)
     questions = readable_questions(model, pairs)
-    trained_on = count_trained_on(model, questions)
+    trained_on = count_trained_on(model, pairs)
     runs: dict[str, Row] = {"answers": {}}
     if isinstance(model, Paired):
         cfg = lab.flags.get("cfg", PairsSamplerConfig.cfg)

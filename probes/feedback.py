@@ -21,6 +21,7 @@ def rule(lab: FlowLab, model: SelfConditioned, name: str, value: float) -> Rule:
     """Build the rule that the paper calls `name`, at the strength `value`."""
     steps = model.total_steps(lab.s)
     d = lab.direction(model) if name == "projection" else torch.zeros(0)
+    table = model.embeddings() if name == "dist" and isinstance(model, Flow) else torch.zeros(0)
     bar = 0.0
     if name == "early-restart":  # tokens repeat more than words do, so this has a bar of its own
         real = lab.real(model, REAL_ROWS)
@@ -51,10 +52,7 @@ def rule(lab: FlowLab, model: SelfConditioned, name: str, value: float) -> Rule:
             if name == "dist":  # now and then, feed back the decoder's blend of token embeddings
                 if (step + 1) % DIST_PERIOD:
                     return x_hat
-                assert isinstance(model, Flow)
-                blends = [
-                    (logits_of(row) / value).softmax(-1) @ model.embeddings() for row in x_hat
-                ]
+                blends = [(logits_of(row) / value).softmax(-1) @ table for row in x_hat]
                 return torch.stack(blends)
             # "early-restart": decode once on the way, and stop feeding the samples that repeat.
             if step + 1 == max(1, round(value * steps)):

@@ -21,7 +21,7 @@ from families import Family, Model, Sample, sampling, self_conditioned
 from families.elf import Flow
 from families.self_conditioned import SelfConditioned
 from families.uniform import Uniform
-from harness import prepare
+from harness import held_out
 from probes import REAL, Row, real_text
 from probes.judge import Judge
 from probes.options import ProbeConfig
@@ -256,13 +256,12 @@ class Lab(Generic[ModelKind, SamplerKind]):
 
     def held_out(self, model: Model) -> Iterator[tuple[Row, HeldOut]]:
         """Yield each corpus's rows that no model with this tokenizer was trained on."""
-        trained_on = []
+        texts = []
         for other in self.models:
             if other.tokenizer.name == model.tokenizer.name:
-                other.stored.trained_on = prepare.history(other)
-                trained_on += other.stored.trained_on
+                texts += held_out.texts_behind(other.config, other.stored)
         self.values_used["eval_size"] = self.eval_size
-        return real_text.held_out(model, self.options, trained_on, self.eval_size)
+        return real_text.held_out_rows(model, self.options, texts, self.eval_size)
 
     def real(self, model: Model, count: int = 0) -> list[Sample]:
         """Return real texts that have the model's tokens and length."""

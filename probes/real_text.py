@@ -9,15 +9,15 @@ import torch
 
 from families import Model, Sample
 from families.elf import Flow
-from harness import prepare
+from harness import held_out
 from probes import Row
 from probes.options import ProbeConfig
 from support import UserError, runtime
 from support.cli import say
 from support.text import corpus, data
 from support.text.corpus import Corpus
-from support.text.overlap import History
-from support.text.rows import HeldOut
+from support.text.rows import HeldOut, Rows
+from support.weights.checkpoint import TrainingText
 
 REAL_ROWS = 1000  # the human bar is set from this many, if the corpus has them
 
@@ -55,19 +55,29 @@ def corpora(model: Model, options: ProbeConfig) -> Iterator[tuple[Corpus, data.T
         yield part, data.tokenise(part, model.tokenizer, limit or 0)
 
 
-def held_out(
-    model: Model, options: ProbeConfig, trained_on: History, count: int
+def held_out_rows(
+    model: Model, options: ProbeConfig, texts: list[TrainingText | None], count: int
 ) -> Iterator[tuple[Row, HeldOut]]:
-    """Yield the rows of each corpus that were not trained on, with the columns that name them."""
+    """Yield the rows of each corpus that are not in `texts`, with the columns that name them."""
+    config = model.config
+    trained_on = [text["tokens"] for text in texts if text and text["holds_out"]]
     for part, tokens in corpora(model, options):
-        # Of the run's own data, or of a hub's training split, only the end is read.
-        is_own = corpus.absolute(part.name) == model.config.data and model.stored.holds_out
-        if not is_own and not any(hub.split == "train" for hub in part.hubs):
-            tokens = tokens._replace(split=0)
-        elif model.config.source_column:
-            tokens = tokens._replace(split=len(prepare.training_part(model, tokens)))
-        rows = prepare.unseen(model, tokens, trained_on, count, part.name)
-        yield {"corpus": Path(part.name).name, "held_out": "yes" if rows.sure else "unknown"}, rows
+        # Of a run's own data, or of a hub's training split, only the end is read.
+        is_own = corpus.absolute(part.name) == config.data and model.stored.holds_out
+        is_for_training = any(hub.split == "train" for hub in part.hubs)
+        split = 0
+        if is_own or is_for_training or tokens.digest in trained_on:
+            split = tokens.split
+            if config.source_column:
+                split = held_out.training_size(tokens, True, model.layout)
+
+        tokens = tokens._replace(split=split)
+        layout, tokenizer = model.layout, model.tokenizer
+        rows = held_out.chosen_rows(config, layout, tokenizer, part, tokens, texts, count)
+        if rows is None:
+            problem = f"{part.name} has no row of text that was not trained on"
+            raise UserError(f"{problem}: give other text in --data")
+        yield {"corpus": Path(part.name).name, "held_out": rows.verdict}, rows
 
 
 def real_samples(model: Model, options: ProbeConfig, count: int) -> list[Sample]:
@@ -80,7 +90,7 @@ def real_samples(model: Model, options: ProbeConfig, count: int) -> list[Sample]
             raise UserError(f"{part.name} is shorter than one sample: give more in --data")
         if len(stream) - tokens.split >= REAL_ROWS * length:
             stream = stream[tokens.split :]
-        rows = model.rows(stream)
+        rows = Rows(stream, model.layout)
         if part.name == "xsum":  # the paper reads each article from its start
             rows.ends = data.document_ends(stream, model.tokenizer.eos)
             rows.starts = np.concatenate([[0], rows.ends[:-1]])

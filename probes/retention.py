@@ -14,6 +14,7 @@ from families.uniform import Uniform, damage
 from probes import DATA, MODEL, Panel, Row, Rows, panels, probe
 from probes.lab import Lab, UniformLab
 from support import runtime
+from support.text.rows import HeldOut
 from support.text.tokenizer import GPT2_VOCAB
 
 TokenLab = Lab[Family, TokenSamplerConfig]
@@ -24,10 +25,15 @@ TRUE_LEVEL = "the true noise level"
 DRAWS = 10  # of noise, for each row's bound
 
 
-def accuracies(x: Tensor, z: Tensor, guessed: Tensor) -> Row:
-    """Compare a guess with the clean tokens x and the displayed ones z, inside the rows' frame."""
+def accuracies(x: Tensor, z: Tensor, guessed: Tensor, seen: Tensor | None = None) -> Row:
+    """Compare a guess with the clean tokens x and the displayed ones z, inside the rows' frame.
+
+    Tokens that were `seen` in training do not count.
+    """
 
     def share(name: str, event: Tensor, among: Tensor) -> Row:
+        if seen is not None:
+            among = among & ~seen
         hits = (event & among)[:, 1:-1].sum(1)
         chances = among[:, 1:-1].sum(1)
         return metrics.estimate(name, torch.stack([hits, chances], 1), metrics.ratio)
@@ -99,7 +105,8 @@ def corruption(lab: UniformLab) -> Rows:
                 z = damage(x, rate, model.config.vocab_size, runtime.seeded(lab.seed, rate))
                 for told, level in readings(model, rate).items():
                     row = {"ckpt": name, "told": told, "rate": rate} | about
-                    rows.append(row | accuracies(x, z, model.guess(z, level, bonus)))
+                    guessed = model.guess(z, level, bonus)
+                    rows.append(row | accuracies(x, z, guessed, held_out.seen))
 
     # The paper's tables average over the rates, and then over the corpora.
     for column in ACCURACIES:
@@ -111,7 +118,7 @@ def corruption(lab: UniformLab) -> Rows:
     yield from rows
 
 
-def bounds(lab: TokenLab) -> Iterator[tuple[Family, Tensor, Row]]:
+def bounds(lab: TokenLab) -> Iterator[tuple[Family, HeldOut, Row]]:
     """Yield each model's bound on each corpus, with the rows that it was measured on.
 
     `bits_over_first` compares a model with the first that had the same rows, under the same noise.
@@ -119,8 +126,8 @@ def bounds(lab: TokenLab) -> Iterator[tuple[Family, Tensor, Row]]:
     first_nats: dict[bytes, Tensor] = {}
     for model in lab.models:
         for about, held_out in lab.held_out(model):
-            x, _, given = held_out.batch
-            nats = likelihood.row_nll(model, x, DRAWS, lab.seed, given, label="the bound")
+            x = held_out.batch.x
+            nats = likelihood.held_out_nll(model, held_out, DRAWS, lab.seed, label="the bound")
             row = {"ckpt": model.name} | about | likelihood.per_token_and_byte(nats, held_out)
             key = x.numpy().tobytes()
             if key in first_nats:
@@ -129,7 +136,7 @@ def bounds(lab: TokenLab) -> Iterator[tuple[Family, Tensor, Row]]:
                 row["bits_over_first_ci"] = difference["bits_per_byte_ci"]
             else:
                 first_nats[key] = nats
-            yield model, x, row
+            yield model, held_out, row
 
 
 def loss_by_group(lab: Lab, model: Uniform, texts: Tensor) -> Rows:
@@ -179,9 +186,11 @@ def nelbo(lab: TokenLab) -> Rows:
                 row[f"{column}_change"] = row[column] / plain[column] - 1
     yield from totals
 
-    for model, x, total in results:
+    for model, held_out, total in results:
         if isinstance(model, Uniform) and not model.config.source_column:
-            for row in loss_by_group(lab, model, x):
+            # A row that holds any text from the training set is left out whole.
+            new_rows = held_out.batch.x[~held_out.seen.any(1)]
+            for row in loss_by_group(lab, model, new_rows):
                 yield {"ckpt": model.name, "corpus": total["corpus"]} | row
 
 

@@ -1,6 +1,5 @@
-"""What every script does at the terminal: print messages, import a fork, and report a mistake."""
+"""What every script does at the terminal: print messages, show progress, and report a mistake."""
 
-import importlib.util
 import io
 import os
 import re
@@ -69,24 +68,6 @@ def command(script: str, *flags: str, fork: str = "") -> str:
         flags = (f"--fork={fork}", *flags)
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return f"{as_installed(f'python {script}.py')} {join(flags)}"
-
-
-def import_fork(files: object) -> None:
-    """Run the Python files that --fork names, so that they can add their families and losses."""
-    if not files:
-        return
-    for name in str(files).split(","):
-        path = Path(name).expanduser().resolve()
-        spec = importlib.util.spec_from_file_location(f"fork_{path.stem}", path)
-        if not path.is_file() or spec is None or spec.loader is None:
-            raise UserError(f"--fork={name} is not a Python file: give the path of a .py file")
-        module = importlib.util.module_from_spec(spec)
-        # The fork shares our way of importing, so its `import usdm` also works when we are
-        # installed. nanodlm/__init__.py explains that. It may import its own neighbours too.
-        vars(module)["__builtins__"] = globals()["__builtins__"]
-        sys.path.append(str(path.parent))
-        sys.modules[spec.name] = module
-        spec.loader.exec_module(module)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -4,7 +4,8 @@ At the paper's size the logits of one batch are far larger than the network. Her
 logits are made, scored, differentiated by autograd and dropped before the next, so memory does not
 grow with the batch and nothing is computed twice: the head costs its three matmuls and no more.
 
-Shapes: features are (..., d), and each of the loss's other arguments broadcasts to (...).
+Shapes: features are (..., d), and each of the loss's other arguments broadcasts to (...). As in
+PyTorch's own cross-entropy, a position whose target token is IGNORE is not scored.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,8 @@ from torch import Tensor, nn
 from support import runtime
 
 Loss = Callable[..., Tensor]  # logits (N, K) and other arguments (N,) -> a value for each token
+
+IGNORE = -100
 
 CPU_TOKENS = 128  # more would take each chunk's memory afresh from the system, which is slow
 GPU_TOKENS = 1024
@@ -35,6 +38,23 @@ def chunks(features: Tensor, *args: Tensor, compiled: bool = False) -> Iterator[
     return zip(*columns)
 
 
+def without_ignored(args: Iterable[Tensor], weight: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Give each position whose token is IGNORE no weight, and a harmless token."""
+    harmless = []
+    for arg in args:
+        if arg.dtype == torch.long:
+            weight = weight * (arg != IGNORE)
+            arg = arg.masked_fill(arg == IGNORE, 0)
+        harmless.append(arg)
+    return harmless, weight
+
+
+def own_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Return a fork's parameters outside its network. They are trained and saved, with no EMA."""
+    named = model.named_parameters()
+    return {name: parameter for name, parameter in named if not name.startswith("net.")}
+
+
 def score_in_place(loss: Loss, logits: Tensor, weights: Tensor, *args: Tensor) -> Tensor:
     """Sum the weighted loss, and overwrite the logits with its gradient.
 
@@ -50,22 +70,18 @@ def score_in_place(loss: Loss, logits: Tensor, weights: Tensor, *args: Tensor) -
     return figures
 
 
-def summed(
-    head: nn.Linear,
-    loss: Loss,
-    features: Tensor,
-    *args: Tensor,
-    weight: Tensor,
-    parameters: Iterable[Tensor] = (),
-    compiled: bool = False,
-) -> Tensor:
-    """Compute `(weight * loss(head(features), *args)).sum()`, with its gradients.
+def head_loss(model: Any, loss: Loss, features: Tensor, *args: Tensor, weight: Tensor) -> Tensor:
+    """Compute `(weight * loss(logits, *args)).sum()`, where `logits = model.net.head(features)`.
 
-    The loss may use further `parameters`. It may also stack other figures under its own, for the
-    log, and each of those is then summed too.
+    Every model has this as a method. The loss may stack other figures under its own, for the log,
+    and each of those is then summed too.
     """
-    # `score_in_place` gives only the logits' gradient, so it cannot train further parameters.
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    head: nn.Linear = model.net.head
+    compiled = model.compiled
+    columns, weight = without_ignored(args, weight)
+
+    # `score_in_place` gives only the logits' gradient, so it cannot train a fork's own parameters.
+    parameters = [each for each in own_parameters(model).values() if each.requires_grad]
     in_place = compiled and torch.is_grad_enabled() and not parameters
     if compiled and not in_place:
         loss = runtime.compiled(loss)
@@ -79,7 +95,7 @@ def summed(
         kept = kept[weight[kept] != 0]
         weight = weight[kept]
         features = features.flatten(0, -2)[kept]
-        args = tuple(arg.expand(shape).flatten()[kept] for arg in args)
+        columns = [column.expand(shape).flatten()[kept] for column in columns]
 
     # Cast the head once for all the chunks. Tensor cores want a multiple of 64 outputs.
     K = head.out_features
@@ -99,7 +115,7 @@ def summed(
     d_matrix = torch.zeros_like(matrix)
     d_bias = torch.zeros_like(bias)
     d_parameters: dict[Tensor, Tensor] = {}
-    for rows, weights, *rest in chunks(features.detach(), weight, *args, compiled=compiled):
+    for rows, weights, *rest in chunks(features.detach(), weight, *columns, compiled=compiled):
         logits = F.linear(rows, cast_matrix, cast_bias)
 
         # Autograd differentiates the loss.

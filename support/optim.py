@@ -1,6 +1,7 @@
 """How weights move: AdamW, Muon for the hidden matrices, and the EMA that is sampled."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, {"lr": lr, "momentum": 0.95, "weight_decay": weight_decay})
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         """Move each matrix along its orthogonalised momentum."""
         for group in self.param_groups:
             matrices = group["params"]
@@ -60,9 +61,9 @@ def optimisers(
     model: nn.Module,
     lr: float,
     muon_lr: float,
-    weight_decay: float,
-    beta2: float,
-    embedding_gain: float,
+    weight_decay: float = 0.0,
+    beta2: float = 0.999,
+    embedding_gain: float = 1.0,
 ) -> list[torch.optim.Optimizer]:
     """Give the hidden matrices to Muon, if `muon_lr` is above 0, and all the rest to AdamW."""
     # A stored optimiser knows its parameters by their order, and has the network's first.

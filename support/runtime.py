@@ -4,18 +4,21 @@ import atexit
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import platform
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
-from support import WORLD, UserError, cli
+import usdm
+from support import RANK, WORLD, UserError, cli
 from support.cli import say
 
 Arguments = ParamSpec("Arguments")
@@ -119,6 +122,33 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
+def training_autocast(model: Any) -> torch.autocast:
+    """Return that context for training a model. On a CPU, training gains from bf16 sooner."""
+    config = model.config
+    device = model.net.head.weight.device
+    return autocast(device, pick_precision(config.precision, device, config.cpu_bf16))
+
+
+def micro_batches(
+    noisy: Any, rows: int, most_rows: int, device: torch.device, processes: int = WORLD
+) -> Iterator[tuple[float, Any]]:
+    """Deal a noisy batch out into parts that fit in memory, and yield this process's own.
+
+    `noisy` is a named tuple whose tensors have that many `rows`. Each part comes on the device,
+    with its share of the rows.
+    """
+    count = processes * math.ceil(rows / processes / most_rows)
+    for part in range(RANK % processes, count, processes):
+        fields = []
+        for field in noisy:
+            if isinstance(field, Tensor):
+                field = usdm.to_device(field[part::count].contiguous(), device)
+            elif isinstance(field, list):
+                field = field[part::count]
+            fields.append(field)  # anything else is a figure for the whole batch
+        yield len(range(part, rows, count)) / rows, type(noisy)(*fields)
+
+
 def compiled(
     function: Callable[Arguments, Result], fixed_shapes: bool = True
 ) -> Callable[Arguments, Result]:
@@ -131,6 +161,11 @@ def compiled(
     # compute the gradients of our float32 layers in bf16.
     torch._functorch.config.backward_pass_autocast = "off"
     return torch.compile(function, fullgraph=True, dynamic=False if fixed_shapes else None)
+
+
+def eager(model: Any) -> AbstractContextManager:
+    """Return a context in which a compiled model runs as it is written."""
+    return torch.compiler.set_stance("force_eager") if model.compiled else nullcontext()
 
 
 @functools.cache
@@ -168,10 +203,24 @@ def agreed(value: float, device: torch.device) -> float:
         return value
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)  # before DDP is freed, it can hang
+        atexit.register(dist.destroy_process_group)
     values = torch.tensor(float(value), device=device)
     dist.all_reduce(values, dist.ReduceOp.MAX)
     return float(values)
+
+
+def sum_over_processes(model: nn.Module, figures: dict[str, Tensor]) -> None:
+    """Under torchrun, add up all the processes' gradients and figures, in place."""
+    if WORLD == 1:
+        return
+    tensors = list(figures.values())
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            if parameter.grad is None:  # another process's rows may have used it
+                parameter.grad = torch.zeros_like(parameter)
+            tensors.append(parameter.grad)
+    for transfer in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        transfer.wait()
 
 
 def seeded(*key: object, device: torch.device | str = "cpu") -> torch.Generator:

@@ -14,12 +14,12 @@ import metrics
 import probe
 import train
 from families import uniform
+from harness import prepare, rehearsal
 from probes import PROBES
 from probes.judge import Judge
 from probes.lab import Lab
-from support import cli, runtime
+from support import cli, forks, runtime
 from support.text.corpus import Corpus
-from support.text.rows import Batch
 from support.weights.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -66,8 +66,14 @@ def in_empty_folder(tmp_path, monkeypatch):
 def tables_as_they_were():
     """A test may list families, losses and probes of its own."""
     tables = families.FAMILIES, uniform.LOSSES, uniform.SCHEDULES, PROBES
-    before = [dict(table) for table in tables]
+    before, modules, path = [dict(table) for table in tables], set(sys.modules), list(sys.path)
     yield
+    for name in set(sys.modules) - modules:
+        if name.startswith("fork_"):
+            del sys.modules[name]
+    if forks.FOLDERS:
+        sys.path[:] = path
+        forks.FOLDERS.clear()
     for table, entries in zip(tables, before):
         table.clear()
         table.update(entries)
@@ -164,18 +170,24 @@ def runs(tmp_path_factory):
     return {name: str(folder / name) for name in ("duo", "sedd", "flow")}
 
 
-def tiny(loss, **changes):
+def tiny(loss, stored=None, **changes):
     """A family with random weights, over so few rows that they can all be listed."""
     given = {"loss": loss, "vocab_size": 3, "length": 4, "width": 8, "depth": 1, "heads": 2}
     family = families.of(given | changes)
-    given |= {"micro_batch": 4096} | ({"dropout": 0} if family.FRAMED else {}) | changes
-    return randomised(randomised(family(family.Settings(**given), Checkpoint({}))))
+    given |= {"micro_batch": 4096} | ({"dropout": 0} if family.Settings.FRAMED else {}) | changes
+    config, start = rehearsal.without_data(family.Settings(**given), Checkpoint({}, **stored or {}))
+    return randomised(randomised(family(config, start)))
+
+
+def data_of(run):
+    """What a run's text gives: its rows, its validation rows and so on."""
+    model = families.load(run, "cpu")
+    return prepare.run_data(model.config, model.stored, model.device)
 
 
 def noisy_rows(model, x, mask=None, step=0):
     """A whole batch after noise, as `forward` takes it."""
-    batch = Batch(x, x >= 0 if mask is None else mask)
-    return model.micro_batches(model.corrupt(batch.x, batch.mask, step), batch, 1)[0].noisy
+    return model.corrupt(x, x >= 0 if mask is None else mask, step)
 
 
 @torch.no_grad()

@@ -8,9 +8,10 @@ from conftest import PAIRS, ROOT, fit, masked_lm_folder, probed, rows_of, write_
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as theirs
 
 import confidence
+import families
 import nanodlm
 import train
-from support.cli import import_fork
+from support import forks
 
 FORK = f"--fork={ROOT}/examples/diffusion_gemma.py"
 FREE = torch.ones(6, 20, dtype=torch.bool)
@@ -18,8 +19,8 @@ FREE = torch.ones(6, 20, dtype=torch.bool)
 
 @pytest.fixture
 def gemma():
-    import_fork(ROOT / "examples/diffusion_gemma.py")
-    return sys.modules["fork_diffusion_gemma"]
+    forks.run(ROOT / "examples/diffusion_gemma.py")
+    return sys.modules[families.FAMILIES["gemma"].__module__]
 
 
 def test_its_temperature_is_theirs(gemma):

@@ -2,12 +2,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import FORMATS, fit, noisy_rows, tiny
+from conftest import FORMATS, data_of, fit, noisy_rows, rows_of, tiny
 
 import ace
 import nanodlm
 import sample
 import train
+from harness import validation
 from support.weights import checkpoint
 
 
@@ -23,8 +24,8 @@ def test_the_anti_attractor_penalty_lowers_the_estimate_along_d(runs):
 
 @pytest.mark.parametrize("pool_padding", [False, True])
 def test_the_penalty_pools_over_text_alone_unless_told(pool_padding):
-    model = tiny("flow", channels=8, attractor_weight=1, pool_padding=pool_padding)
-    model.stored.attractor = torch.eye(8)[0]
+    stored = {"attractor": torch.eye(8)[0]}
+    model = tiny("flow", stored, channels=8, attractor_weight=1, pool_padding=pool_padding)
     mask, losses = (torch.arange(4) < 2).expand(5, 4), []
     noisy = noisy_rows(model, torch.zeros(5, 4).long(), mask)
     for in_padding in 0, 8:
@@ -53,3 +54,8 @@ def test_a_fine_tune_does_not_keep_its_sources_direction():
         nanodlm.load(FORMATS / "4/flow").stored.direction
         and not nanodlm.load("run").stored.direction
     )
+
+
+def test_a_loaded_flow_has_the_validation_loss_of_its_log(runs):
+    loss = validation.training_loss(nanodlm.load(runs["flow"]), data_of(runs["flow"]).held_out)
+    assert loss == pytest.approx(rows_of(f"{runs['flow']}/log.jsonl")[-1]["val_loss"])

@@ -87,7 +87,7 @@ def test_nothing_of_the_users_is_replaced(runs, out, cause):
 
 @pytest.mark.parametrize("saved_step", [0, 2])
 def test_an_unfinished_run_is_not_passed_off_as_finished(saved_step, monkeypatch, capsys):
-    real_step = train.train_step
+    real_step = train.compute_gradients
 
     def dying(run, batch, step):
         if step == saved_step + 1:
@@ -95,7 +95,7 @@ def test_an_unfinished_run_is_not_passed_off_as_finished(saved_step, monkeypatch
         return real_step(run, batch, step)
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="killed"):
-        patch.setattr(train, "train_step", dying)
+        patch.setattr(train, "compute_gradients", dying)
         fit("--max_steps=4 --save_every=2 --out_dir=run")
     export.main(["--ckpt=run", "--out=early"])
     assert f"unfinished run, which had taken {saved_step} of its 4" in capsys.readouterr().err
@@ -142,7 +142,7 @@ def test_nothing_but_the_weights_depends_on_a_secret_in_the_training_text(out):
         export.main([f"--ckpt={pin}/run", f"--out={pin}/{out}"])
         exports.append(re.sub(r"at most [\d.]+", "", contents(f"{pin}/{out}")))
         stored = nanodlm.load(f"{pin}/{out}").stored
-        assert stored.trained_on == [None] and stored.tokens == ""
+        assert stored.earlier_runs == [] and stored.tokens == ""
     assert sorted(exports[0].splitlines()) == sorted(exports[1].splitlines())
 
 
@@ -169,9 +169,9 @@ def test_an_export_names_no_file_folder_or_column_of_the_users(kind, out):
 
 
 def test_an_old_export_loses_its_hashes_when_it_is_made_again():
-    assert "passages" in nanodlm.load(FORMATS / "4/flow").stored.trained_on[0]
+    assert "passages" in (FORMATS / "4/flow/extras.json").read_text()
     export.main([f"--ckpt={FORMATS}/4/flow", "--out=hf", "--direction_samples=6"])
-    assert nanodlm.load("hf").stored.trained_on == [None]
+    assert "passages" not in contents("hf")
 
 
 def test_public_text_is_still_known_and_a_fine_tune_from_private_text_says_it_cannot_tell(
@@ -231,3 +231,57 @@ def test_the_direction_of_an_exported_folder_steers_another_model(runs):
     model = nanodlm.load(runs["flow"])
     d = sample.direction(model, model.Sampler(direction="hf"))
     torch.testing.assert_close(d, nanodlm.load("hf").stored.direction["d"])
+
+
+GLOSSARY = """
+from dataclasses import dataclass
+import families
+from config import Fresh
+from families import masked
+
+@dataclass
+class MySettings(masked.Masked.Settings):
+    glossary: str = "/home/hush/terms.txt"
+    notes: Fresh[str] = ""
+    rates: str = "0.1,0.5"
+
+class Mine(masked.Masked):
+    Settings = MySettings
+
+families.FAMILIES["mine"] = Mine
+"""
+
+
+@pytest.mark.parametrize("out", ["hf", "one.pt"])
+def test_a_forks_paths_stay_out_of_an_export_which_still_computes_what_its_run_does(out):
+    Path("mine.py").write_text(GLOSSARY)
+    flags = "--fork=mine.py --loss=mine --max_steps=1"
+    fit(f"{flags} --notes=hush.txt --rates=0.2,0.3 --out_dir=run")
+    export.main(["--ckpt=run", f"--out={out}"])
+    config = nanodlm.load(out).config
+    assert "hush" not in contents(out) and "mine.py" in contents(out)
+    assert (config.glossary, config.rates) == ("/home/hush/terms.txt", "0.2,0.3")
+
+    fit(f"{flags} --glossary=other/hush --out_dir=other")
+    with pytest.raises(ValueError, match="--glossary looks like a path"):
+        export.main(["--ckpt=other", "--out=refused"])
+
+
+def test_a_card_names_the_extra_that_its_model_needs(runs):
+    for ckpt, out in (FORMATS / "4/bert.pt", "bert"), (runs["duo"], "duo"):
+        export.main([f"--ckpt={ckpt}", f"--out={out}"])
+        assert ('".[hub]"' in Path(out, "README.md").read_text()) == (out == "bert")
+
+
+def test_an_export_never_takes_another_column_for_one_whose_name_it_withholds():
+    write("a.jsonl", [{"text": f"{n}", "hush": "a", "source": "web"} for n in range(100)])
+    flags = "--source_column=text --text_column=hush --tokenizer=chars --max_steps=1 --out_dir=run"
+    fit(flags, data="a.jsonl")
+    export.main(["--ckpt=run", "--out=hf"])
+    with pytest.raises(ValueError, match="set --text_column"):
+        probed("task --ckpt=hf --sources=a.jsonl")
+
+    # Nor does a fine-tune of it claim to know what it has been trained on.
+    flags = "--init_from=hf --data=a.jsonl --text_column=hush --max_steps=1 --out_dir=tuned"
+    train.main(flags.split())
+    assert probed("task --ckpt=tuned --sources=a.jsonl")[0]["trained_on"] is None

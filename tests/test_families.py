@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL_FLOW, fit, release, saved, write_sums
+from conftest import SMALL_FLOW, data_of, fit, release, saved, write_sums
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
@@ -23,9 +23,8 @@ import train
 import usdm
 from examples.block_diffusion import Block
 from families import elf, likelihood, uniform
-from harness import plan, prepare
+from harness import plan, rehearsal
 from support import runtime
-from support.text.rows import Batch
 from support.text.tokenizer import BPE
 from support.weights import checkpoint
 from train import LOSSES
@@ -85,7 +84,7 @@ def on_a_known_source(flags, steps):
 
 def bound_over_entropy(flags, steps):
     model = on_a_known_source(flags, steps)
-    nats = likelihood.row_nll(model, prepare.run_data(model)[2].batch.x, 8, 0)
+    nats = likelihood.row_nll(model, data_of("run").held_out.batch.x, 8, 0)
     return nats / (math.log(4) + (model.config.length - 3) * ENTROPY)
 
 
@@ -191,7 +190,7 @@ def on_card(monkeypatch):
         family = families.of(flags)
         with META:
             c = family.settings({"preset": "paper", "depth": 1} | flags)
-            model = family(c, checkpoint.Checkpoint({}))
+            model = family(*rehearsal.without_data(c, checkpoint.Checkpoint({})))
         model.tokenizer = BPE(257)
         return model
 
@@ -204,9 +203,8 @@ def test_a_training_pass_stays_on_the_card_and_reads_nothing_back(on_card, loss,
     model = on_card(loss=loss, **{"ctr_lambda": 0.02} if loss in LOSSES else {})
     tokens = torch.zeros(5, model.config.length).long()
     with Watch():
-        batch = Batch(tokens, tokens == 0)
-        for part in model.micro_batches(model.corrupt(batch.x, batch.mask, step), batch, 2):
-            model(part.noisy)["loss"].backward()
+        for _, part in runtime.micro_batches(model.corrupt(tokens, tokens == 0, step), 5, 3, META):
+            model(part)["loss"].backward()
     assert model.net.head.weight.grad.is_meta
 
 

@@ -12,7 +12,9 @@ from support import head
 
 def head_loss(net):
     def summed(features, tokens, mask):
-        return head.summed(net.head, flow_sc.decoder_loss, features, tokens, mask, weight=mask)
+        model = torch.nn.ModuleDict({"net": net})
+        model.compiled = False
+        return head.head_loss(model, flow_sc.decoder_loss, features, tokens, mask, weight=mask)
 
     return summed
 

@@ -1,12 +1,15 @@
 """A user's own code: it trains as written, and its checkpoints open as what it trained."""
 
+import json
 import pickle
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import PAIRS, command, fit, probed, rows_of, saved, small, write_sums
+from conftest import PAIRS, ROOT, command, fit, probed, rows_of, saved, small, write_sums
 from torch.testing import assert_close
 
 import ace
@@ -18,7 +21,7 @@ import sample
 import train
 import usdm
 from families import self_conditioned, uniform
-from support import UserError, provenance
+from support import UserError, forks, provenance
 
 SQUARED = """
 import train
@@ -146,9 +149,10 @@ def test_a_probe_serves_no_sample_from_before_an_edit_to_a_fork():
 
 
 def test_the_digest_of_the_code_covers_the_plumbing():
-    names = {path.name for path in provenance.source_files()}
+    names = {path.name for path in provenance.our_files()}
     assert {"ace.py", "uniform.py", "prompts.py", "sources.py", "lab.py"} <= names
-    assert "functional.py" not in names  # which is torch's
+    assert {path.name for path in ROOT.glob("*.py")} <= names
+    assert "torch" not in provenance.users_modules() and "conftest" in provenance.users_modules()
 
 
 EDITS = {
@@ -220,3 +224,62 @@ def test_a_schedule_listed_alone_gets_duos_loss_and_the_demos_refuse_another():
     assert_close(saved("squared")["model"], saved("duo")["model"], rtol=0, atol=0)
     with pytest.raises(UserError, match="another noise schedule"):
         nanodlm.load("demo-tales")
+
+
+HARSH = """
+import families
+from families import uniform
+
+
+class Harsh(uniform.Uniform):
+    def penalty(self, logits, b):
+        return 100 * super().penalty(logits, b)
+
+
+families.FAMILIES["duo"] = Harsh
+"""
+
+
+@pytest.mark.parametrize("imported", [False, True], ids=["--fork", "imported by a script"])
+def test_a_fork_that_replaces_one_of_ours_is_never_dropped(imported, monkeypatch, capsys):
+    Path("harsh.py").write_text(HARSH)
+    if imported:
+        monkeypatch.syspath_prepend(".")
+        __import__("harsh")
+    fit("--ctr_lambda=0.02 --max_steps=1 --out_dir=run" + " --fork=harsh.py" * (not imported))
+    assert [fork["name"] for fork in saved("run")["forks"]] == ["harsh.py"]
+
+    del sys.modules[families.FAMILIES["duo"].__module__]
+    families.FAMILIES["duo"] = uniform.Uniform
+    for flag in "--resume --out_dir=run", "--config=run/config.json", "--init_from=run":
+        with pytest.raises(UserError, match="trained with the fork harsh.py"):
+            train.main([*flag.split(), "--max_steps=2"])
+    with pytest.raises(UserError, match="trained with the fork harsh.py"):
+        nanodlm.load("run")
+
+    before = saved("run")["code"]
+    Path("harsh.py").write_text(HARSH.replace("100", "99"))
+    train.main(["--resume", "--out_dir=run", "--max_steps=2", "--fork=harsh.py"])
+    assert "harsh.py has changed" in capsys.readouterr().err
+    assert json.loads(Path("run/config.json").read_text())["code"].startswith(f"{before}+")
+
+
+def test_each_fork_gets_its_own_neighbours(capsys):
+    for name in "first", "second":
+        Path(name).mkdir()
+        Path(name, "knobs.py").write_text(f"OWNER = {name!r}")
+        Path(name, "fork.py").write_text("import knobs\nprint(knobs.OWNER)")
+    forks.run("first/fork.py,second/fork.py")
+    assert capsys.readouterr().out.split() == ["first", "second"]
+
+
+def test_an_edit_in_place_marks_the_commit_and_changes_the_digest(monkeypatch):
+    monkeypatch.setattr(provenance, "ROOT", Path.cwd())
+    Path("usdm.py").write_text("as it was")
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm first"
+    subprocess.run(commit, shell=True, check=True)
+    Path("notes.txt").write_text("this is no code")
+    clean, digest = provenance.version()["commit"], provenance.training_digest()
+    Path("usdm.py").write_text("edited")
+    assert len(clean) == 40 and provenance.version()["commit"] == f"{clean}-dirty"
+    assert provenance.training_digest() != digest

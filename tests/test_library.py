@@ -31,9 +31,8 @@ def test_prompts_may_come_from_a_generator(runs):
 
 def of_letters(loss):
     """A model of a, b and the end of text."""
-    model = tiny(loss, length=8, tokenizer="chars").eval()
-    model.stored.vocabulary = {97: "a", 98: "b", -1: ""}
-    return model
+    stored = {"vocabulary": {97: "a", 98: "b", -1: ""}}
+    return tiny(loss, stored, length=8, tokenizer="chars").eval()
 
 
 def test_given_a_context_the_autoregressive_figure_is_the_direct_sum():

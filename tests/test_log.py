@@ -12,12 +12,12 @@ from support import files
 
 
 def with_losses(monkeypatch, loss_at):
-    real = train.train_step
+    real = train.compute_gradients
 
     def step(run, batch, step):
         return real(run, batch, step) | {"loss": loss_at(step + 1)}
 
-    monkeypatch.setattr(train, "train_step", step)
+    monkeypatch.setattr(train, "compute_gradients", step)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(monkeypatch):

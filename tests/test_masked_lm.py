@@ -146,8 +146,9 @@ def test_before_training_our_masked_loss_is_that_of_transformers(name):
     config, start = plan.planned(
         {"init_from": name, "loss": "masked", "preset": "tiny", "max_docs": 60, "eval_size": 0}
     )
-    model = families.of({"loss": "masked"})(config, start)
-    model.start_from(prepare.run_data(model).text)
+    data = prepare.run_data(config, start, torch.device("cpu"))
+    model = families.of({"loss": "masked"})(config, data.start)
+    prepare.initialise(model, data.text)
     originals = tensor(model.tokenizer.originals[:-1])
 
     own = hub.pretrained("AutoTokenizer", name)

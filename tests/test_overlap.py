@@ -1,29 +1,42 @@
-"""Validation leaves out what was trained on, and only that."""
+"""Validation scores no token that was trained on, and all the others."""
 
 import random
+import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import STORIES, fit, probed, write
+from conftest import (
+    SMALL_FLOW,
+    STORIES,
+    data_of,
+    fit,
+    json_tokenizer,
+    probed,
+    rows_of,
+    small,
+    write,
+)
 
-from support.text import overlap
-from support.text.rows import Layout, Rows
+import train
+from support.text import hub_data, overlap
 from support.text.tokenizer import BPE
+from support.text.tokenizer_json import JsonTokenizer, completed
 
-TOKENIZER = BPE()
 FOOTER = " " + STORIES[3][:260]
 
 
-def stream_of(texts):
-    return np.array([i for ids in TOKENIZER.encode(texts) for i in [*ids, TOKENIZER.eos]])
-
-
-def share_seen(trained, validated, length=64, pack=True):
-    layout = Layout(length, TOKENIZER.eos, framed=True, pack=pack)
-    memory = overlap.Memory([overlap.remembered(stream_of(trained), layout, False)], layout.eos)
-    rows = Rows(stream_of(validated), layout)
-    sizes = rows.read(rows.starts).mask.sum(1).numpy() - (length - rows.span)
-    return memory.seen_rows(rows.stream, rows.starts, sizes).mean()
+def marks(trained, validated, tokenizer=None):
+    """Each token of the validated texts, and whether the rule marks it."""
+    tokenizer = tokenizer or BPE()
+    training, stream = (
+        np.array([token for ids in tokenizer.encode(texts) for token in [*ids, tokenizer.eos]])
+        for texts in (trained, validated)
+    )
+    starts = np.arange(0, len(stream), 14)
+    seen = overlap.trained_tokens(stream, starts, 14, [training], tokenizer)
+    return stream, seen.flatten()[: len(stream)]
 
 
 def sentences(count, words, seed):
@@ -31,68 +44,86 @@ def sentences(count, words, seed):
     return [" ".join(chance.choices(vocabulary, k=words)) for _ in range(count)]
 
 
-def log_lines(count, seed):
+def by_brute_force(trained, validated):
+    """The rule, for texts in which each byte is a token."""
+    training, text = ("".join(f"{record}|" for record in side) for side in (trained, validated))
+    lines = set(training.replace("|", "\n").split("\n"))
+    seen = np.zeros(len(text), bool)
+    for start in range(len(text) - 31):
+        seen[start : start + 32] |= text[start : start + 32] in training
+    for pattern, shortest in (r"[^|]+", 1), (r"[^|\n]+", 20):
+        for match in re.finditer(pattern, text):
+            if shortest <= len(match[0]) < 32 and match[0] in lines | set(trained):
+                seen[match.start() : match.end() + 1] = True
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_hashes_mark_what_brute_force_does(seed, monkeypatch):
+    monkeypatch.setattr(overlap, "BLOCK", 50)
     chance = random.Random(seed)
-    return [
-        f"10.0.{chance.randrange(4)}.{chance.randrange(256)} - - [12/Mar/2024:10:"
-        f'{chance.randrange(60):02}:{chance.randrange(60):02} +0000] "GET /api/items HTTP/1.1" '
-        f'{chance.choice([200, 404])} "-" "Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101"'
-        for _ in range(count)
-    ]
+    lines = ["".join(chance.choices("ab", k=chance.randint(1, 45))) for _ in range(24)]
+
+    def records(pool):
+        return ["\n".join(chance.choices(pool, k=chance.randint(1, 3))) for _ in range(12)]
+
+    # No passage can match by running off the end of a text, as the two end differently.
+    trained = ["x" * 40, *records(lines[:16]), "x" * 40]
+    validated = ["y" * 40, *records(lines[8:]), "y" * 40]
+    _, seen = marks(trained, validated, BPE(257))
+    assert seen.tolist() == by_brute_force(trained, validated).tolist() and seen.any()
 
 
-@pytest.mark.parametrize("pack", [True, False])
-@pytest.mark.parametrize("copies", [1, 12, 100])
-def test_a_document_is_seen_however_often_it_was_trained_on(copies, pack):
-    document = STORIES[0][:2000]
-    assert share_seen([document] * copies + sentences(20, 50, 0), [document], pack=pack) == 1
-
-
-def test_a_text_pasted_into_one_file_many_times_is_seen():
-    pasted = STORIES[0][:4000]
-    trained = "\n".join(pasted + text for text in sentences(12, 30, 0))
-    assert share_seen([trained], ["Again: " + pasted]) > 0.9
-
-
-@pytest.mark.parametrize("pack", [True, False])
-def test_short_records_are_seen_in_any_order_and_new_ones_are_not(pack):
-    records = sentences(300, 3, 0)
-    assert share_seen(records, records[::-1], pack=pack) == 1
-    assert share_seen(records, sentences(300, 3, 1), pack=pack) == 0
-
-
-def test_a_trained_passage_is_seen_at_any_offset_and_new_text_is_not():
-    assert share_seen([STORIES[0]], [STORIES[0][1003:6000]]) == 1
-    assert share_seen([STORIES[0]], [STORIES[1]]) == 0
-
-
-@pytest.mark.parametrize("pack", [True, False])
-@pytest.mark.parametrize("length", [16, 64, 512])
-def test_a_footer_is_no_leak_and_hides_none(length, pack):
+def test_a_footer_is_not_scored_and_the_message_before_it_is():
     trained, new = ([text + FOOTER for text in sentences(n, 8, n)] for n in (400, 40))
-    assert share_seen(trained, new, length, pack) < 0.03
-    assert share_seen(trained, trained[:40], length, pack) == 1
+    stream, seen = marks(trained, new)
+    left = BPE().decode(stream[~seen].tolist())
+    assert FOOTER[20:40] not in left and all(" ".join(text.split()[2:5]) in left for text in new)
 
 
-@pytest.mark.parametrize("as_one_file", [True, False])
-def test_a_server_log_is_no_leak(as_one_file):
-    trained, new = log_lines(2000, 0), log_lines(100, 1)
-    if as_one_file:
-        trained, new = ["\n".join(trained)], ["\n".join(new)]
-    assert share_seen(trained, new) < (0.4 if as_one_file else 0.1)  # short fields match by chance
+def test_a_revision_leaves_only_its_new_word():
+    stream, seen = marks([STORIES[0]], [STORIES[0][:900] + " zebra" + STORIES[0][900:]])
+    assert "zebra" in BPE().decode(stream[~seen].tolist()) and (~seen).sum() < 8
 
 
-def test_the_real_commands_refuse_a_repeated_document_and_take_messages_with_a_footer():
-    write("same.jsonl", [{"text": text} for text in [STORIES[0][:800]] * 12])
-    with pytest.raises(ValueError, match="no row of text that was not trained on"):
-        fit("--max_steps=1", data="same.jsonl")
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_copied_lines_are_found_even_by_a_tokenizer_that_drops_line_breaks(kind):
+    tokenizer = JsonTokenizer(completed(Path(json_tokenizer(kind, size=2000)).read_text(), []))
+    lines = [re.sub("[.!?]", "", text) + " and so on." for text in sentences(200, 5, 0)]
+    _, seen = marks(["\n".join(lines[:100])], ["\n".join(lines[99::-1])], tokenizer)
+    _, new = marks(["\n".join(lines[:100])], ["\n".join(lines[100:])], tokenizer)
+    assert seen.mean() > 0.98 and new.mean() < 0.02
+
+
+@pytest.mark.parametrize("flags", ["", "--loss=masked", SMALL_FLOW])
+def test_messages_with_a_footer_validate_on_their_own_words(flags):
     write("mail.jsonl", [{"text": text + FOOTER} for text in sentences(400, 8, 0)])
-    fit("--max_steps=1 --out_dir=run", data="mail.jsonl")
-    assert probed("corruption --ckpt=run --eval_size=8")[0]["held_out"] == "yes"
+    fit(f"{flags} --length=64 --eval_size=16 --max_steps=1 --out_dir=run", data="mail.jsonl")
+    assert 0.4 < data_of("run").held_out.seen.float().mean() < 0.9
+    assert np.isfinite(rows_of("run/log.jsonl")[-1]["val_loss"])
 
 
-def test_a_corpus_too_large_to_hash_is_not_vouched_for(monkeypatch, capsys):
-    monkeypatch.setattr(overlap, "MOST_TOKENS", 100)
-    fit("--max_steps=1 --out_dir=run")
-    assert "validation may overlap" in capsys.readouterr().err
-    assert probed("corruption --ckpt=run --eval_size=8")[0]["held_out"] == "unknown"
+def test_a_list_of_names_with_repeats_trains_and_validates_on_the_new_ones():
+    Path("names.txt").write_text("\n".join(["emma", "lucas", "mia"] * 60 + ["lucia"]))
+    fit("--tokenizer=chars --lines --pack=False --eval_size=50 --max_steps=1", data="names.txt")
+    assert data_of(next(Path("out").glob("tiny*"))).held_out.counts.tolist() == [len("lucia") + 1]
+
+
+def test_the_overlap_is_unknown_once_the_training_text_is_gone():
+    fit("--max_steps=1 --out_dir=first")
+    Path("b.txt").write_text(STORIES[30])
+    train.main(["--init_from=first", "--data=b.txt", "--max_steps=1", "--out_dir=run"])
+    shutil.rmtree("out/cache")
+    assert probed("corruption --ckpt=run --eval_size=4")[0]["held_out"] == "yes"
+    shutil.rmtree("out/cache")
+    Path("stories.jsonl").unlink()
+    assert probed("corruption --ckpt=run --eval_size=4")[0]["held_out"] == "unknown"
+
+
+def test_the_papers_split_of_openwebtext_stays_as_it_is(monkeypatch):
+    rows = [({"text": STORIES[0][:300]}, "row")] * 20
+    monkeypatch.setattr(hub_data.DataSet, "rows", lambda self: rows)
+    monkeypatch.setitem(hub_data.NAMED, "openwebtext", hub_data.DataSet("a/b", held_out_docs=5))
+    train.main([*small("--max_steps=1 --out_dir=run"), "--data=openwebtext"])
+    held_out = data_of("run").held_out
+    assert held_out.verdict == "as in the paper" and not held_out.seen.any()

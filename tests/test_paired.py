@@ -21,7 +21,7 @@ def test_the_loss_and_the_encoders_mask_match_the_authors():
         return g["latents"]
 
     model = tiny("flow", source_column="source", decoder_noise=1.0)
-    model.net, model.training_encoder = golden_model("elf_tiny"), encode
+    model.net, model.encoder = golden_model("elf_tiny"), encode
     source, scored = g["source"].bool(), int((~g["source"]).sum()) / len(g["t"])
     noise = [g[key] for key in ("t", "w", "eps", "keep")]
     batch = elf.Noisy(

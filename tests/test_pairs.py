@@ -24,7 +24,7 @@ from conftest import (
     write,
     write_sums,
 )
-from test_train import assert_same_run, run_of
+from test_train import assert_same_run, model_of
 from torch.testing import assert_close
 
 import export
@@ -34,7 +34,6 @@ import probe
 import sample
 import train
 from families import likelihood
-from support import optim
 from support.text import pairs
 from support.text.rows import Layout
 from support.text.tokenizer import BPE
@@ -72,17 +71,14 @@ KINDS = [{"loss": loss} for loss in LOSSES] + [{"ctr_lambda": 0.02, "curriculum"
 
 @pytest.mark.parametrize("flags", KINDS, ids=str)
 def test_the_question_is_clean_and_only_the_answer_is_scored(flags):
-    run, batch = run_of(**flags), random_batch()
-    model, seen = randomised(run.model), []
+    model, batch, seen = randomised(model_of(**flags)), random_batch(), []
 
     def keep(module, inputs, features):
         features.retain_grad()
         seen.extend([inputs[0], features])
 
     model.net.register_forward_hook(keep)
-    (part,) = model.micro_batches(model.corrupt(batch.x, batch.mask, 0), batch, 1)
-    with model.leaving_out(part.given):
-        model(part.noisy)["loss"].backward()
+    train.compute_gradients(model, batch, 0)
 
     shown, features = seen
     shown = shown[..., 0] if shown.ndim == 3 else shown
@@ -93,14 +89,12 @@ def test_the_question_is_clean_and_only_the_answer_is_scored(flags):
 
 
 @pytest.mark.parametrize("flags", [*KINDS, {"loss": "flow", "source_column": "q"}], ids=str)
-def test_the_gradient_is_the_same_under_any_micro_batch(flags, monkeypatch):
-    monkeypatch.setattr(optim, "step", lambda *_: None)
+def test_the_gradient_is_the_same_under_any_micro_batch(flags):
     gradients = []
     for micro_batch in 32, 5:
-        run = run_of(micro_batch=micro_batch, **flags)
-        randomised(run.model)
-        train.train_step(run, random_batch(), 3)
-        gradients.append([parameter.grad for parameter in run.model.parameters()])
+        model = randomised(model_of(micro_batch=micro_batch, **flags))
+        train.compute_gradients(model, random_batch(), 3)
+        gradients.append([parameter.grad for parameter in model.parameters()])
     assert_close(*gradients, rtol=1e-3, atol=1e-5)
 
 
@@ -140,18 +134,22 @@ def test_pairs_train_resume_bit_for_bit_export_and_answer(loss, capsys):
     assert probed("task --ckpt=hf --sources=sums.jsonl --num_samples=5")[0]["n"] == 5
 
 
+def descending(digits):
+    return "".join(sorted(digits, reverse=True))
+
+
 @pytest.fixture(scope="module")
-def reversers(tmp_path_factory):
-    """Models that reverse three digits, and one whose answers were shuffled."""
+def sorters(tmp_path_factory):
+    """Models that sort three digits, and one whose answers were shuffled."""
     folder = tmp_path_factory.mktemp("pairs")
     questions = [f"{number:03}" for number in random.Random(0).sample(range(1000), 1000)]
-    rows = [{"question": question, "answer": question[::-1]} for question in questions]
+    rows = [{"question": question, "answer": descending(question)} for question in questions]
     shuffled = [row | {"answer": other["answer"]} for row, other in zip(rows[100:], rows[:99:-1])]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for name, part in ("test", rows[:100]), ("train", rows[100:]), ("shuffled", shuffled):
             write(f"{name}.jsonl", part)
-        flags = f"{PAIRS} --width=64 --heads=4 --depth=2 --length=9 --batch_size=32 --max_steps=400"
+        flags = f"{PAIRS} --width=64 --heads=4 --depth=2 --length=9 --batch_size=32 --max_steps=250"
         for loss in "duo", "masked", "ar":
             fit(f"{flags} --loss={loss} --out_dir={loss}", data="train.jsonl")
         fit(f"{flags} --loss=masked --out_dir=shuffled", data="shuffled.jsonl")
@@ -159,11 +157,11 @@ def reversers(tmp_path_factory):
 
 
 def test_every_family_learns_the_task_and_none_can_without_the_question(
-    reversers, monkeypatch, capsys
+    sorters, monkeypatch, capsys
 ):
     monkeypatch.setitem(sys.modules, "rouge_score.rouge_scorer", None)  # exact needs no extra
-    names = ",".join(str(reversers / name) for name in ("duo", "masked", "ar", "shuffled"))
-    *learnt, shuffled = probed(f"task --ckpt={names} --sources={reversers}/test.jsonl")
+    names = ",".join(str(sorters / name) for name in ("duo", "masked", "ar", "shuffled"))
+    *learnt, shuffled = probed(f"task --ckpt={names} --sources={sorters}/test.jsonl")
     for row in learnt:
         assert row["exact"] > 0.9 and row["passes"] <= 4 and row["trained_on"] == 0
     assert shuffled["exact_ci"][0] < 0.01 and shuffled["exact"] < 0.05
@@ -173,19 +171,21 @@ def test_every_family_learns_the_task_and_none_can_without_the_question(
         r"shuffled was wrong: '(.*)' got '(.*)', not '(.*)'", capsys.readouterr().err
     )
     assert len(shown) == 5
-    assert all(answer != reference == question[::-1] for question, answer, reference in shown)
+    assert all(answer != reference == descending(question) for question, answer, reference in shown)
 
 
 @pytest.mark.parametrize("name", ["task", "budgets"])
-def test_a_question_that_cannot_be_read_counts_as_wrong(reversers, name, capsys):
-    rows = [{"question": text, "answer": text[::-1]} for text in ("123", "1.3", "456", "1234567")]
+def test_a_question_that_cannot_be_read_counts_as_wrong(sorters, name, capsys):
+    rows = [
+        {"question": text, "answer": descending(text)} for text in ("123", "1.3", "456", "1234567")
+    ]
     write("odd.jsonl", rows)
-    assert probed(f"{name} --ckpt={reversers}/ar --sources=odd.jsonl")[0]["exact"] == 0.5
+    assert probed(f"{name} --ckpt={sorters}/ar --sources=odd.jsonl")[0]["exact"] == 0.5
     assert "cannot read 2 of the 4 questions" in capsys.readouterr().err
 
     write("odd.jsonl", rows[1:2])
     with pytest.raises(ValueError, match="had no '.'"):
-        probed(f"{name} --ckpt={reversers}/ar --sources=odd.jsonl")
+        probed(f"{name} --ckpt={sorters}/ar --sources=odd.jsonl")
 
 
 def test_an_export_that_drops_the_columns_names_prints_the_flags_that_score_it(capsys):
@@ -199,34 +199,34 @@ def test_an_export_that_drops_the_columns_names_prints_the_flags_that_score_it(c
     assert rows_of("out/probes/task.jsonl")[0]["n"] == 3
 
 
-def test_budgets_takes_families_together_and_counts_the_passes_made(reversers):
-    names = ",".join(str(reversers / name) for name in ("duo", "masked", "ar"))
-    rows = probed(f"budgets --ckpt={names} --sources={reversers}/test.jsonl --sweep=2,16")
+def test_budgets_takes_families_together_and_counts_the_passes_made(sorters):
+    names = ",".join(str(sorters / name) for name in ("duo", "masked", "ar"))
+    rows = probed(f"budgets --ckpt={names} --sources={sorters}/test.jsonl --sweep=2,16")
     assert [row["passes"] for row in rows] == pytest.approx([2, 16, 2, 4, 4], abs=0.1)
     assert all(0 <= row["exact"] <= 1 for row in rows)
 
 
-def test_a_file_of_questions_gets_an_answer_for_each_line_or_row(reversers):
+def test_a_file_of_questions_gets_an_answer_for_each_line_or_row(sorters):
     Path("a.txt").write_text("123\n\n456\n")
     Path("a.csv").write_text("id,Question\n1,123\n2,\n3,456\n")
     for name in "a.txt", "a.csv":
-        sample.main([f"--ckpt={reversers}/ar", f"--sources={name}", f"--out={name}.jsonl"])
+        sample.main([f"--ckpt={sorters}/ar", f"--sources={name}", f"--out={name}.jsonl"])
         answers = [(row["source"], row["text"]) for row in rows_of(f"{name}.jsonl")]
         assert answers == [("123", "321"), ("", ""), ("456", "654")]
     with pytest.raises(ValueError, match="'1234567' leaves no room for an answer"):
-        sample.main([f"--ckpt={reversers}/ar", "--prompt=1234567"])
+        sample.main([f"--ckpt={sorters}/ar", "--prompt=1234567"])
 
 
-def test_a_question_that_crowds_out_its_answer_is_reported(reversers, capsys):
-    sample.main([f"--ckpt={reversers}/ar", "--prompt=123"])
+def test_a_question_that_crowds_out_its_answer_is_reported(sorters, capsys):
+    sample.main([f"--ckpt={sorters}/ar", "--prompt=123"])
     assert "may be cut" not in capsys.readouterr().err
-    sample.main([f"--ckpt={reversers}/ar", "--prompt=12345"])
+    sample.main([f"--ckpt={sorters}/ar", "--prompt=12345"])
     assert "may be cut" in capsys.readouterr().err
 
 
-def test_answers_are_not_written_as_json_into_a_csv(reversers):
+def test_answers_are_not_written_as_json_into_a_csv(sorters):
     with pytest.raises(ValueError, match="ends in .jsonl"):
-        sample.main([f"--ckpt={reversers}/ar", "--prompt=123", "--out=answers.csv"])
+        sample.main([f"--ckpt={sorters}/ar", "--prompt=123", "--out=answers.csv"])
 
 
 @pytest.mark.parametrize("start", ["gpt2", "masked LM"])
@@ -244,17 +244,17 @@ def test_wilsons_interval_has_its_textbook_values():
     assert metrics.proportion("p", 81, 263)["p_ci"] == pytest.approx([0.2553, 0.3662], abs=1e-4)
 
 
-def test_one_unreadable_question_stops_no_other(reversers, capsys):
+def test_one_unreadable_question_stops_no_other(sorters, capsys):
     Path("a.txt").write_text("123\n1.3\n456\n")
-    sample.main([f"--ckpt={reversers}/ar", "--sources=a.txt", "--out=a.jsonl", "--batch_size=1"])
+    sample.main([f"--ckpt={sorters}/ar", "--sources=a.txt", "--out=a.jsonl", "--batch_size=1"])
     answers = [(row["source"], row["text"]) for row in rows_of("a.jsonl")]
     assert answers == [("123", "321"), ("1.3", ""), ("456", "654")]
     assert "cannot read 1 of the 3" in capsys.readouterr().err
 
 
-def test_references_that_cannot_fit_are_reported_and_the_settings_are_those_used(reversers, capsys):
+def test_references_that_cannot_fit_are_reported_and_the_settings_are_those_used(sorters, capsys):
     write("a.jsonl", [{"question": "123", "answer": answer} for answer in ("321", "32100", "3")])
-    probed(f"task --ckpt={reversers}/masked --sources=a.jsonl")
+    probed(f"task --ckpt={sorters}/masked --sources=a.jsonl")
     assert "1 of the 3 references are too long" in capsys.readouterr().err
     used = json.loads(Path("probes/task.settings.json").read_text())
     names = "temperature", "order", "num_samples", "steps", "sources"

@@ -81,7 +81,7 @@ def test_config_json_has_the_version_and_repeats_the_run(flags):
     assert_close(saved("a")["model"], saved("b")["model"], rtol=0, atol=0)
     about = json.loads(Path("a/config.json").read_text())
     assert about["version"] in (ROOT / "CHANGELOG.md").read_text()
-    assert len(about["commit"]) == 40 * (ROOT / ".git").exists()
+    assert len(about["commit"].removesuffix("-dirty")) == 40 * (ROOT / ".git").exists()
 
 
 def test_resume_does_not_pass_over_an_unreadable_run_but_sampling_does_in_silence(capsys):

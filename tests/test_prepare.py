@@ -6,13 +6,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import PAIRS, STORIES, fit, json_tokenizer, letters, probed, rows_of, saved, write
+from conftest import (
+    PAIRS,
+    STORIES,
+    data_of,
+    fit,
+    json_tokenizer,
+    letters,
+    probed,
+    rows_of,
+    saved,
+    small,
+    write,
+)
 from torch.testing import assert_close
 
 import nanodlm
 import train
 from families import likelihood
-from harness import prepare
 
 RANDOM = "--tokenizer=chars --loss=ar --width=32 --batch_size=16 --eval_size=64"
 
@@ -24,31 +35,36 @@ def bits(flags, data):
     return figure
 
 
+def assert_no_validation(flags, capsys):
+    train.main([*flags, "--max_steps=1", "--out_dir=unvalidated"])
+    assert "no row of text that was not trained on" in capsys.readouterr().err
+    assert "val_loss" not in rows_of("unvalidated/log.jsonl")[-1]
+    shutil.rmtree("unvalidated")
+
+
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on():
     Path("corpus").mkdir()
     Path("corpus/train.txt").write_text(letters(100))
     Path("corpus/val.txt").write_text(letters(200, seed=1))
     assert bits("--val_data=corpus/val.txt --max_steps=150", "corpus") > 2
-    assert saved("run1")["trained_on"][0]["count"] == 101
+    assert len(data_of("run1").rows.stream) == 101
 
 
 def test_validation_leaves_out_passages_that_were_trained_on(capsys):
     Path("a.txt").write_text(letters(300))
     Path("b.txt").write_text(letters(150, seed=1) + letters(300)[7:])
     assert bits("--val_data=b.txt --max_steps=200", "a.txt") > 1.9
-    assert "repeat training text: left out" in capsys.readouterr().err
+    assert "in the training text too, and are left out" in capsys.readouterr().err
     shutil.copy("a.txt", "copy.txt")
-    with pytest.raises(ValueError, match="no row of text that was not trained on"):
-        bits("--val_data=copy.txt --max_steps=1", "a.txt")
+    assert_no_validation(small(f"{RANDOM} --val_data=copy.txt", "a.txt"), capsys)
 
 
-def test_a_fine_tune_never_validates_on_what_its_source_learnt():
+def test_a_fine_tune_never_validates_on_what_its_source_learnt(capsys):
     Path("a.txt").write_text(letters(3000))
     Path("b.txt").write_text(letters(3000, seed=1) + letters(3000)[500:1000])
     fit(f"{RANDOM} --max_steps=1 --out_dir=source", data="a.txt")
     for flags in "--init_from=source --data=b.txt", "--init_from=demo-tales --max_docs=20":
-        with pytest.raises(ValueError, match="no row of text that was not trained on"):
-            train.main([*flags.split(), "--max_steps=1", "--out_dir=run"])
+        assert_no_validation(flags.split(), capsys)
 
 
 def test_an_older_checkpoints_text_is_known_again_in_another_corpus():
@@ -83,7 +99,7 @@ def test_too_little_text_gives_both_lengths():
 
 def held_out_of(flags, data):
     fit(f"{flags} --max_steps=1 --eval_size=50 --out_dir=run", data=data)
-    return prepare.run_data(nanodlm.load("run"))[2]
+    return data_of("run").held_out
 
 
 def test_bytes_are_the_sources_even_where_a_row_cuts_a_character():
@@ -139,3 +155,12 @@ def test_validation_holds_out_whole_pairs_whose_questions_were_never_trained_on(
     texts = [tokenizer.decode(row, "|").strip("|") for row in x.tolist()]
     assert texts == [f"q{n}|a" for n in range(200 - len(texts), 200)] and len(texts) >= 3
     assert (~given).sum(1).tolist() == [2] * len(texts)
+
+
+def test_validation_counts_no_answer_as_exact_that_its_tokenizer_spells_another_way():
+    write("a.jsonl", [{"question": f"{n}", "answer": "-3.14"} for n in range(100, 400)])
+    bert = json_tokenizer("bert", ["0123456789 -3.14", *map(str, range(400))], 40)
+    flags = "--source_column=question --text_column=answer --loss=ar --max_steps=60 --out_dir=run"
+    fit(f"--tokenizer={bert} {flags}", data="a.jsonl")
+    row = rows_of("run/log.jsonl")[-1]
+    assert row["sample"].replace(" ", "") == row["reference"] == "-3.14" and row["exact"] == 0

@@ -32,7 +32,7 @@ def test_duo_samples_by_its_hub_id_and_is_fine_tuned_on_packed_rows(monkeypatch)
     assert len(nanodlm.load("s-sahoo/duo").sample(num_samples=1, steps=2)[0].tokens) == 16
     flags = "--init_from=s-sahoo/duo --max_steps=1 --batch_size=2 --eval_size=2 --out_dir=run"
     train.main([*flags.split(), f"--data={write_stories('a.jsonl')}"])
-    assert saved("run")["config"]["pack"] and saved("run")["trained_on"][0] is None
+    assert saved("run")["config"]["pack"] and saved("run")["earlier_runs"] == [None]
 
 
 @pytest.mark.parametrize(

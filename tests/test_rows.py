@@ -28,7 +28,7 @@ def test_unpacked_rows_keep_to_one_document_and_lose_nothing(framed):
 def test_an_interval_has_the_textbook_width_and_one_row_has_none():
     def interval(nats):
         ones = np.ones(len(nats))
-        held_out = rows.HeldOut(None, ones, ones, True)
+        held_out = rows.HeldOut(None, None, ones, ones, "yes", [])
         return likelihood.per_token_and_byte(nats, held_out)["bits_per_byte_ci"]
 
     nats = torch.randn(400) + 5

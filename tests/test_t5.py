@@ -74,6 +74,6 @@ def test_t5_gets_a_contiguous_bias_and_packed_rows_give_it_no_mask(monkeypatch):
     assert_close(encode(x, None), encode(x, x >= 0))
     for pack in True, False:
         model = tiny("flow", pack=pack)
-        model.training_encoder = encode
+        model.encoder = encode
         model(noisy_rows(model, x))
         assert (masks[-1] is None) == pack

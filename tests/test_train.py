@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from conftest import ROOT, SMALL_FLOW, command, fit, randomised, rows_of, saved, small
-from torch import tensor
 from torch.testing import assert_close
 
 import config
@@ -23,7 +22,6 @@ import train
 import usdm
 from families import uniform
 from harness import plan, rehearsal, validation
-from harness.run import Run
 from model import unmixed
 from support import files, optim, runtime
 from support.text.rows import Batch
@@ -186,7 +184,7 @@ def test_an_edit_to_an_equation_changes_the_weights_and_the_log(preset, edit, mo
     assert not torch.equal(*(saved(run)["model"]["head.bias"] for run in ("before", "after")))
 
 
-def run_of(device="cpu", **given):
+def model_of(**given):
     given = {
         "preset": "tiny",
         "loss": "duo",
@@ -195,18 +193,18 @@ def run_of(device="cpu", **given):
         "vocab_size": 300,
         "precision": "float32",
     } | given
-    return Run(families.of(given).settings(given), checkpoint.Checkpoint({}), torch.device(device))
+    torch.manual_seed(0)
+    family = families.of(given)
+    return family(*rehearsal.without_data(family.settings(given), checkpoint.Checkpoint({})))
 
 
 @pytest.mark.parametrize("flags", [{"ctr_lambda": 0.02}, {"curriculum": True}, {"loss": "flow"}])
-def test_accumulation_gives_the_whole_batchs_gradient(flags, monkeypatch):
-    monkeypatch.setattr(optim, "step", lambda *_: None)
+def test_accumulation_gives_the_whole_batchs_gradient(flags):
     batch, gradients = Batch(torch.randint(300, (32, 9)), torch.rand(32, 9) < 0.8), []
     for micro_batch in 32, 8, 5:
-        run = run_of(micro_batch=micro_batch, **flags)
-        randomised(run.model)
-        row = train.train_step(run, batch, 3)
-        gradients.append([tensor(row["loss"]), *(p.grad for p in run.model.parameters())])
+        model = randomised(model_of(micro_batch=micro_batch, **flags))
+        figures = train.compute_gradients(model, batch, 3)
+        gradients.append([figures["loss"], *(p.grad for p in model.parameters())])
     assert_close(gradients[0], gradients[1], rtol=1e-3, atol=1e-5)
     assert_close(gradients[0], gradients[2], rtol=1e-3, atol=1e-5)
 
@@ -222,28 +220,28 @@ def test_the_rates_rise_and_fall_and_follow_a_longer_run():
 
 
 def test_a_signal_is_heeded_after_the_very_step_in_which_it_comes(monkeypatch):
-    real = train.train_step
+    real = train.compute_gradients
 
     def signalled(run, batch, step):
         if step == 2:
             signal.raise_signal(signal.SIGTERM)
         return real(run, batch, step)
 
-    monkeypatch.setattr(train, "train_step", signalled)
+    monkeypatch.setattr(train, "compute_gradients", signalled)
     with pytest.raises(SystemExit):
         fit("--max_steps=50 --out_dir=run")
     assert saved("run")["step"] == 3
 
 
 def failing(monkeypatch, error, when):
-    real = train.train_step
+    real = train.compute_gradients
 
     def step(run, *rest):
-        if when(run.model.config):
+        if when(run.config):
             raise error
         return real(run, *rest)
 
-    monkeypatch.setattr(train, "train_step", step)
+    monkeypatch.setattr(train, "compute_gradients", step)
 
 
 def test_the_micro_batch_is_halved_until_it_fits_and_is_saved_as_asked(monkeypatch, capsys):
@@ -286,23 +284,27 @@ def test_without_a_compiler_the_run_is_eager_unless_told(monkeypatch):
         return 1.0
 
     monkeypatch.setattr(rehearsal, "step_seconds", seconds)
-    card = torch.device("cuda")
-    assert rehearsal.fitted(config.Config(), None, card, None)[0].compile is False
+    card, start = torch.device("cuda"), checkpoint.Checkpoint({})
+    assert rehearsal.fitted(config.Config(), start, card, None)[0].compile is False
     with pytest.raises(ValueError, match="drop --compile"):
-        rehearsal.fitted(config.Config(compile=True), None, card, None)
+        rehearsal.fitted(config.Config(compile=True), start, card, None)
 
 
 @pytest.mark.parametrize(("given", "taken"), [({}, "tiny"), ({"preset": "paper"}, "paper")])
 def test_a_run_of_over_a_week_gives_way_to_the_tiny_preset(given, taken, monkeypatch):
     monkeypatch.setattr(plan, "defaults_here", lambda _: {"loss": "duo", "preset": "paper"})
     monkeypatch.setattr(rehearsal, "step_seconds", lambda *_: 10.0)
-    assert rehearsal.rehearsed(given | {"micro_batch": 1}, None).config.preset == taken
+    presets = []
+    monkeypatch.setattr(train, "train", lambda config, *_: presets.append(config.preset))
+    train.main(["--micro_batch=1", *(f"--{name}={value}" for name, value in given.items())])
+    assert presets == [taken]
 
 
 def test_the_rehearsal_takes_the_better_of_two_timings_and_counts_every_micro_batch(monkeypatch):
     clock = iter([0, 99, 0, 9, 0, 3, 0, 5, 0, 50])  # a warm-up, one micro-batch twice, two twice
     monkeypatch.setattr(runtime, "time", SimpleNamespace(perf_counter=clock.__next__))
-    c = replace(run_of().config, batch_size=12, micro_batch=3)
+    monkeypatch.setattr(optim, "step", lambda *_, **__: None)
+    c = replace(model_of().config, batch_size=12, micro_batch=3)
     seconds = rehearsal.step_seconds(
         c, checkpoint.Checkpoint({}), torch.device("cpu"), lambda *_: 0
     )
@@ -330,7 +332,7 @@ def test_two_processes_train_as_one(runs, name):
 @pytest.mark.slow
 def test_the_compiled_step_is_the_eager_step_and_is_compiled_once(flags, backend, monkeypatch):
     """Compilation is of whole graphs, so a graph break would be an error."""
-    real_compile, real_step, graphs = torch.compile, train.train_step, []
+    real_compile, real_step, graphs = torch.compile, train.compute_gradients, []
 
     def counted(*args):
         row = real_step(*args)
@@ -342,7 +344,7 @@ def test_the_compiled_step_is_the_eager_step_and_is_compiled_once(flags, backend
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     monkeypatch.setattr(torch, "compile", lambda f, **kw: real_compile(f, backend=backend, **kw))
-    monkeypatch.setattr(train, "train_step", counted)
+    monkeypatch.setattr(train, "compute_gradients", counted)
     fit(f"{flags} --out_dir=compiled --compile")
     assert graphs[0] >= 2 and len(set(graphs[-8:])) == 1
     for eager, compiled in zip(rows_of("eager/log.jsonl"), rows_of("compiled/log.jsonl")):

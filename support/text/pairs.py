@@ -99,7 +99,7 @@ class Pairs(Rows):
     def read(self, starts: np.ndarray, shifts: Sequence[int] = (0,)) -> Batch:
         return laid_out([self.pair_at(start) for start in starts], self.layout)
 
-    def report_misfits(self, name: str) -> None:
+    def report_misfits(self, name: str, may_refuse: bool = True) -> None:
         """Say how many pairs are too long for a row, and refuse the data if most are."""
         layout = self.layout
         total = len(self.fits)
@@ -109,7 +109,7 @@ class Pairs(Rows):
             problem = f"{count} do not fit in --length={layout.length}"
             needed = self.lengths_needed.max()
             remedy = f"--length={needed} would hold them all, and more allows for longer questions"
-            if too_long > total / 2:
+            if may_refuse and too_long > total / 2:
                 raise UserError(f"{problem}: {remedy}")
             say(f"note: {problem}, and are left out; {remedy}")
         if layout.source_length and self.source_sizes.max() > layout.source_length:

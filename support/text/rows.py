@@ -38,18 +38,20 @@ class HeldOut(NamedTuple):
     """Rows for validation."""
 
     batch: Batch
-    counts: np.ndarray  # each row's tokens of text, without its frame, padding or source
+    seen: Tensor  # (B, L): true at the tokens that were trained on, which are not scored
+    counts: np.ndarray  # each row's scored tokens of text, without its frame, padding or question
     sizes: np.ndarray  # the bytes of text behind those
-    sure: bool  # whether all that the model was trained on is known, and so was left out
+    verdict: str  # whether the rest is known to be new: "yes", "unknown" or "as in the paper"
+    references: list[str]  # for pairs: the answers, as the user wrote them
 
 
 class Rows:
     """The rows of a stream. Each is known by the place in the stream where it starts."""
 
-    def __init__(self, stream: np.ndarray, layout: Layout) -> None:
+    def __init__(self, stream: np.ndarray, layout: Layout, recut: bool = True) -> None:
         self.stream = stream
         self.layout = layout
-        self.recut = True  # each epoch cuts long documents at new places
+        self.recut = recut  # whether each epoch cuts long documents at new places
 
         # `span` is how many of a row's tokens come from the stream.
         self.span = layout.length

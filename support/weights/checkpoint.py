@@ -6,7 +6,7 @@ import pickle
 import warnings
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from support import UserError, files, hub
 from support.flags import Flags, names_of
-from support.text.overlap import History
+from support.forks import Fork
 from support.text.tokenizer import Vocabulary
 
-FORMAT = 5
+FORMAT = 6
 
 Weights = dict[str, Tensor]
 
@@ -69,13 +69,25 @@ class Direction(TypedDict):
     fingerprint: dict[str, Tensor]  # see families/self_conditioned.py
 
 
-@dataclass
+class TrainingText(TypedDict):
+    """Which tokens a run trained on. From this they can be found in the cache, or made again."""
+
+    tokens: str  # their digest
+    holds_out: bool  # whether their end was left for validation
+    settings: Flags  # those that say which text it was, and how it was read
+
+
+@dataclass(frozen=True)
 class Checkpoint:
+    """All that a run stores. A step that adds to it makes a copy, with `dataclasses.replace`."""
+
     config: Flags  # the run's settings
     defaults: Flags = field(default_factory=dict)  # those of the code that trained it
     family: str = ""  # that family's KIND
     schedule: list[float] = field(default_factory=list)  # its noise schedule, at a few times
     base_model: str = ""  # the hub id or absolute path of any pretrained model behind it
+    code: str = ""  # a digest of the code that trained it
+    forks: list[Fork] = field(default_factory=list)  # the user's files that it cannot do without
 
     step: int = 0
     model: Weights = field(default_factory=dict)  # the network's weights
@@ -85,7 +97,7 @@ class Checkpoint:
 
     tokens: str = ""  # the digest of the run's data
     holds_out: bool = True  # whether the end of that data is left for validation
-    trained_on: History = field(default_factory=list)
+    earlier_runs: list[TrainingText | None] = field(default_factory=list)  # None is unknown text
     vocabulary: Vocabulary | str | None = None  # a str is the text of a tokenizer.json
     answer_length: int = 0  # for pairs: the longest training answer, with its end
 
@@ -94,6 +106,7 @@ class Checkpoint:
     projection: Weights | None = None  # for a flow: from T5's latents to its own
     direction: Direction | None = None
     attractor: Tensor | None = None  # for a flow: the direction that its training penalises
+    encoder_cache: Callable | None = None  # for a flow in training: its rows' latents; never saved
 
 
 def upgrade(content: dict[str, Any]) -> Checkpoint:
@@ -124,6 +137,13 @@ def upgrade(content: dict[str, Any]) -> Checkpoint:
             content["base_model"] = source
         if content.get("direction"):
             content["direction"] = upgrade_direction(content["direction"])
+
+    if content["format"] < 6:
+        # Each run's text was known by hashes. The last run's is now found by its digest, `tokens`.
+        content["earlier_runs"] = [None for _ in content.get("trained_on", [])[:-1]]
+        is_a_release = content["step"] == 0 and not content.get("optimisers")
+        if is_a_release and content["config"].get("source_length"):
+            content["config"]["source_eos"] = True
 
     return Checkpoint(**{name: content[name] for name in names_of(Checkpoint) if name in content})
 

@@ -25,7 +25,8 @@ def write(folder: Path, stored: Checkpoint, pieces: list[bytes], card: str) -> N
 
     extras = json.dumps(vars(stored) | {"model": {}, "ema": {}}, default=set_aside)
     tokens = json.dumps([piece.decode("latin-1") for piece in pieces])
-    about = stored.config | provenance.version() | {"nanodlm_format": checkpoint.FORMAT}
+    about = stored.config | provenance.version() | {"forks": stored.forks}
+    about["nanodlm_format"] = checkpoint.FORMAT
 
     with files.new_folder(folder) as partial:
         with files.replacing(partial / "model.safetensors") as file:

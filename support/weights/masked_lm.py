@@ -69,7 +69,7 @@ def begin(name: str) -> Checkpoint:
             "tokenizer": name,
             "fit_vocab": True,
         }
-    return Checkpoint(settings, backbone=backbone, trained_on=[None])
+    return Checkpoint(settings, backbone=backbone)
 
 
 def tokenizer_of(backbone: Backbone, vocabulary: Vocabulary | None = None) -> Tokenizer:

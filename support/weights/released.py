@@ -98,7 +98,7 @@ def load(name: str, path: Path, about: dict) -> Checkpoint:
 
     config["width"] = len(weights["norm.weight"])
     config["depth"] = sum(key.endswith("norm1.weight") for key in weights)
-    return Checkpoint(config, ema=weights, trained_on=[None])
+    return Checkpoint(config, ema=weights)
 
 
 def weights_file(folder: Path) -> Path:
@@ -178,4 +178,4 @@ def plaid(folder: Path) -> Checkpoint:
         "depth": sum("rmsnorm1" in key for key in weights),
     }
     vocabulary = tokenizer.read_text("utf-8")
-    return Checkpoint(config, ema=weights, trained_on=[None], vocabulary=vocabulary)
+    return Checkpoint(config, ema=weights, vocabulary=vocabulary)

@@ -1,6 +1,7 @@
 """Open whatever --ckpt or --init_from names: a demo, a run, an export, a release or a masked LM."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from support import ASSETS, UserError, hub
@@ -27,15 +28,11 @@ def load(name: str, verify: bool = True) -> Checkpoint:
 
     # Anything else is laid out as on the hub, whether it is there or in a local folder.
     released.refuse_jax(name)
-    if path.exists():
-        stored = from_folder(name, path)
-        is_our_export = "nanodlm_format" in description_in(path if path.is_dir() else path.parent)
-        if not is_our_export:
-            stored.base_model = str(path.resolve())
-    else:
-        stored = from_hub(name)
-        stored.base_model = name
-    return stored
+    if not path.exists():
+        return replace(from_hub(name), base_model=name)
+    stored = from_folder(name, path)
+    is_our_export = "nanodlm_format" in description_in(path if path.is_dir() else path.parent)
+    return stored if is_our_export else replace(stored, base_model=str(path.resolve()))
 
 
 def from_hub(name: str) -> Checkpoint:

@@ -115,7 +115,7 @@ class Latents:
     """T5's encoder, for a run's vocabulary and projection. T5 is loaded at the first call."""
 
     def __init__(
-        self, vocabulary: Vocabulary | None, projection: Weights | None, device: torch.device
+        self, vocabulary: Vocabulary | str | None, projection: Weights | None, device: torch.device
     ) -> None:
         self.device = device
         self.originals = torch.tensor(list(vocabulary or range(VOCAB)), device=device)
