@@ -15,9 +15,14 @@ import torch
 from torch import Tensor
 
 
+def position_mean(x_hat: Tensor) -> Tensor:
+    """Eq. 4: an estimate's mean over its positions, as an estimate of one position. (B, 1, C)."""
+    return x_hat.mean(1, keepdim=True)
+
+
 def pool(estimates: Iterable[Tensor]) -> Tensor:
     """A trajectory's mean feedback over positions and steps. The last estimate is never fed."""
-    means = [x_hat.mean(1) for x_hat in estimates]
+    means = [position_mean(x_hat)[:, 0] for x_hat in estimates]
     if len(means) < 2:
         raise ValueError("nothing is fed back in a single step: use 2 steps or more")
     return torch.stack(means[:-1]).mean(0)

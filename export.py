@@ -20,8 +20,9 @@ from textwrap import indent
 from typing import Literal, get_origin
 
 import families
+import sample
 from config import AceSamplerConfig, Common, Config, LimitedCount
-from families import Family, Model, self_conditioned
+from families import Family, Model
 from families.elf import Flow
 from harness import held_out, validation
 from support import UserError, cli, flags, forks, hub
@@ -130,7 +131,7 @@ def shared_checkpoint(model: Model, direction_samples: int) -> Checkpoint:
             table = model.embeddings().cpu()
         if not model.config.source_column:
             batch_size = AceSamplerConfig.batch_size
-            direction = self_conditioned.estimate(model, direction_samples, batch_size)
+            direction = sample.find_direction(model, direction_samples, batch_size)
 
     return Checkpoint(
         config=settings,

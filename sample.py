@@ -10,27 +10,31 @@ Samples go to standard output, and all else to standard error. Each kind of mode
 own: `python sample.py --ckpt=demo-fables --help` lists the flow's.
 """
 
-# How to read this file: `main` loads a model, and prints the samples as they come. The steps from
-# noise to text are the model's `generate`, in families/uniform.py or families/elf.py. ACE is one
-# line, `ace.steer`, and families/self_conditioned.py finds the direction that it subtracts.
+# Read this file from the top. `main` loads a model and prints its samples, and `find_direction` is
+# the first half of ACE. The steps from noise to text are the model's `generate`, in
+# families/uniform.py or families/elf.py. The second half of ACE is one line, in `ace.steer`.
 
-import sys
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
 
-from tqdm import tqdm
+from torch import Tensor
 
+import ace
 import families
+import flow_sc
+import metrics
 from config import AceSamplerConfig, FlowSamplerConfig, OutputConfig, SamplerConfig
-from families import Model, Sample, output
-from families.sampling import Sampler, samples
-from families.self_conditioned import SelfConditioned, direction
-from support import UserError, cli, flags, forks, runtime, show
+from families import Model, Sample
+from families.self_conditioned import ESTIMATION_SEED, SelfConditioned
+from harness import directions, likelihood, output, sampling
+from support import UserError, cli, flags, forks, runtime
 from support.cli import say
 from support.flags import Flags, names_of
-from support.text import prompts
-from support.weights import sources
-
-__all__ = ["Sampler", "direction", "main", "samples"]
+from support.weights import checkpoint, sources
+from support.weights.checkpoint import Direction
 
 ELF_B = "embedded-language-flows/ELF-B-owt-torch"
 MAIN_FLAGS = ["ckpt", "num_samples", "prompt", "steps", "temperature", "ace_lambda", "show", "out"]
@@ -44,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, given = flags.split(given, OutputConfig)
     output.require_new_files(options)
 
-    # 1. Load the model. Its family decides which other flags there are; `s` holds them.
+    # 1. Load the model. Its family decides which other flags there are, and `s` holds those.
     name = options.ckpt or default_checkpoint(given, options.device)
     model = families.load(name, options.device, options.precision)
     if wants_help:
@@ -52,23 +56,65 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     given = flags.typed(given, model.Sampler, owner=name)
     s = model.sampler(**given)
-    announce(model, s, given)
+    output.announce(model, s, given, options)
+    recorder = output.Recorder(model, s, options)  # for --out, --gif, --show and --scorer
 
-    # 2. For ACE, find the direction d along which this model drifts into repetition. The sampler
-    # then feeds back `x_hat - ace_lambda * d`, in place of its own estimate x_hat (`ace.steer`).
-    if isinstance(model, SelfConditioned) and isinstance(s, AceSamplerConfig) and s.ace_lambda:
-        direction(model, s)  # the model remembers it, and `model.steering` makes the hook
-        announce_ace(model, s, options)
+    # 2. With --ace_lambda, make the hook that steers the sampler.
+    feedback = steering(model, s)
 
     # 3. Start from noise, and denoise a batch at a time. Print each text as it is finished.
-    recorder = output.Recorder(model, s, options)
     label = "" if recorder.is_live else "sampling"
-    for index, sample in enumerate(samples(model, s, watch=recorder.watch, label=label)):
-        recorder.add(sample)
-        print_sample(sample, index, model.template(s, index), options)
+    texts = sampling.samples(model, s, feedback, watch=recorder.watch, label=label)
+    for index, text in enumerate(texts):
+        recorder.add(text)
+        output.print_sample(text, index, model.template(s, index), options)
 
     # 4. End with figures: how much the texts repeat themselves, with ACE and without.
     recorder.finish()
+
+
+def steering(model: Model, s: Any) -> flow_sc.Feedback | None:
+    """Make ACE's hook: the sampler then feeds back `x_hat - dose * d`, and not its own x_hat."""
+    if not isinstance(model, SelfConditioned) or not s.ace_lambda:
+        return None
+    d = direction(model, s)
+    return ace.steer(d, model.dose(s))
+
+
+def direction(model: SelfConditioned, s: AceSamplerConfig) -> Tensor:
+    """Return d, the direction along which a model drifts into repetition. It is found only once."""
+    if s.direction:
+        return directions.in_file(s.direction, model.channels).to(model.device)
+    if model.config.source_column:
+        raise UserError("a model of pairs has no plain samples to find d from: give --direction")
+
+    found = directions.kept(model, s.direction_samples)  # the demos ship with theirs
+    if found is None:
+        found = find_direction(model, s.direction_samples, s.batch_size)
+        checkpoint.save(directions.cache_file(model, s.direction_samples), found)
+    if found["repeating"] < found["samples"] / 6:  # half of the top third do not repeat
+        count = f"{found['repeating']} of {found['samples']} unsteered samples"
+        cli.say_once(f"note: only {count} repeat any 4-gram: there is little to remove")
+    return found["d"].to(model.device)
+
+
+def find_direction(model: SelfConditioned, count: int, batch_size: int) -> Direction:
+    """Find d from the model's own samples, as in the ACE paper's Algorithm 1."""
+    # Draw unsteered samples. The paper finds that one d serves every sampler, so take the default.
+    s = model.Sampler(num_samples=count, batch_size=batch_size, seed=ESTIMATION_SEED)
+    plain = list(sampling.samples(model, s, label=f"finding ACE's direction from {count} samples"))
+
+    # Take each one's mean feedback (N, C), and how much its text repeats (N,). Then d points from
+    # the mean of those that repeat least to the mean of those that repeat most.
+    pooled, repetition = directions.evidence(plain)
+    try:
+        d = ace.direction(pooled, repetition)
+    except ValueError as error:  # there are too few samples, or they are all alike
+        raise UserError(str(error)) from error
+
+    repeating = sum(metrics.seq_rep(each.text) > 0 for each in plain)
+    fingerprint = directions.fingerprint(model)
+    return Direction(d=d, samples=count, repeating=repeating, fingerprint=fingerprint)
 
 
 def default_checkpoint(given: Flags, device: str) -> str:
@@ -103,49 +149,65 @@ def default_checkpoint(given: Flags, device: str) -> str:
     return name
 
 
-def announce(model: Model, s: SamplerConfig, given: Flags) -> None:
-    """Say which model is about to be sampled, and with which defaults of its own."""
-    line = f"{model!r}; {model.total_steps(s)} steps"
-    for name, value in model.sampler_defaults(vars(s)).items():
-        if name not in given and name != "num_samples":
-            line += f", with --{name}={value}"
-    say(line)
-    output.warn_if_undertrained(model, model.stored.step)
-    if model.config.data == "fables":
-        say("It writes fables in a toy language, whose stories repeat themselves by design.")
+# ---------------------------------------------------------------------------------------------
+# The command ends here. The rest is the same from Python, and docs/forking.md has examples.
 
 
-def announce_ace(model: SelfConditioned, s: AceSamplerConfig, options: OutputConfig) -> None:
-    """Say what the reader is about to see, and whether ACE has anything to do here."""
-    dose = model.dose(s)
-    if dose != s.ace_lambda:
-        scale = dose / s.ace_lambda
-        say(f"ACE dose {dose:.3g} = ace_lambda {s.ace_lambda:g} x ace_scale {scale:.3g}")
-    found = model.checked_direction
-    if found and found["repeating"] < found["samples"] / 6:  # half of the top third do not repeat
-        count = f"{found['repeating']} of {found['samples']}"
-        say(f"note: only {count} unsteered samples repeat any 4-gram: there is little to remove")
-    if options.compare:
-        say(f"First come {s.num_samples} texts written with ACE, which removes repetition.")
-        say("Then the same seeds are sampled without ACE, so that you can compare them.\n")
+class Sampler(SimpleNamespace):
+    """A sampler's flags, for use with whichever model takes them."""
 
 
-def print_sample(
-    sample: Sample, index: int, template: prompts.Template, options: OutputConfig
-) -> None:
-    """Print a text on standard output. For --repair, also show what was changed."""
-    text = sample.text.rstrip()
-    if not isinstance(template, prompts.Typed | prompts.Question):  # those keep their indentation
-        text = text.lstrip()
-    spans = show.repeats(text) if options.show else [(text, False)]
-    say(f"--- {index + 1} ---")
-    tqdm.write(show.marked(spans, sys.stdout) + "\n")
-    sys.stdout.flush()
+def samples(
+    model: Model,
+    s: SamplerConfig | Sampler,
+    feedback: Callable[[range], flow_sc.Feedback | None] | None = None,
+    **options: Any,
+) -> Iterator[Sample]:
+    """Yield a model's samples. `feedback(indices)` makes each batch's hook, in place of ACE's."""
+    settings = model.Sampler(**vars(s)) if isinstance(s, Sampler) else s
+    if feedback:
+        return sampling.samples(model, settings, feedback_for=feedback, **options)
+    return sampling.samples(model, settings, steering(model, settings), **options)
 
-    if isinstance(template, prompts.Repair):
-        spans = template.spans(sample.tokens)
-        changes = sum(changed for _, changed in spans)
-        tqdm.write(f"{changes} changed: {show.marked(spans, sys.stderr)}", sys.stderr)
+
+def load(name: str | os.PathLike, device: str = "auto", precision: str = "auto") -> Any:
+    """Open a checkpoint, as `nanodlm.load` does, and give the model three more methods."""
+    model = families.load(name, device, precision)
+    for method in sample, states, likelihood.nll:
+        setattr(model, method.__name__, functools.partial(method, model))
+    return model
+
+
+def sample(model: Model, **keywords: object) -> list[Sample]:
+    """Draw samples, each with `text` and `tokens`. The keywords are this script's flags."""
+    s, options = from_keywords(model, keywords)
+    recorder = output.Recorder(model, s, options)
+    for each in samples(model, s, watch=recorder.watch):
+        recorder.add(each)
+    recorder.finish()
+    return recorder.samples
+
+
+def states(model: Model, **keywords: object) -> Iterator[Tensor]:
+    """Yield all the samples' tokens (B, L) after each step, with -1 where none is written."""
+    s, options = from_keywords(model, keywords)
+    if options.out or options.gif or options.show or options.scorer != "none":
+        raise UserError("`states` only yields tokens: give out, gif, show or scorer to `sample`")
+    indices = range(s.num_samples)
+    steps = model.generate(s, indices, steering(model, s))
+    return (model.tokens(s, state, indices) for state in steps)
+
+
+def from_keywords(model: Model, keywords: Flags) -> tuple[SamplerConfig, OutputConfig]:
+    """Read keywords as `main` reads its flags, and move the model to where they say."""
+    options, others = flags.split({"compare": False} | keywords, OutputConfig)
+    if options.ckpt or options.fork:
+        raise UserError("this model is already loaded: give the checkpoint to nanodlm.load")
+    if "device" in keywords:
+        model.to(runtime.pick_device(options.device))
+    if "device" in keywords or "precision" in keywords:
+        model.set_precision(options.precision)
+    return model.sampler(**flags.typed(others, model.Sampler, owner=model.name)), options
 
 
 if __name__ == "__main__":

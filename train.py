@@ -29,9 +29,9 @@ from torch import Tensor
 import families
 import sample
 from config import Config, FlowConfig
-from families import Model, output, uniform
+from families import Model, uniform
 from families.self_conditioned import SelfConditioned
-from harness import log, plan, prepare, rehearsal, saving, validation
+from harness import log, output, plan, prepare, rehearsal, saving, validation
 from support import RANK, cli, flags, forks, optim, runtime
 from support.cli import say
 from support.text.rows import Batch

@@ -31,7 +31,7 @@ from families.self_conditioned import SelfConditioned
 from model import Network, zeroed
 from support import runtime
 from support.flags import Flags, Positive
-from support.text.prompts import BLANK, Template
+from support.text.prompts import BLANK
 
 STEPS = 48
 CONFIDENT = 0.005  # a row can stop once its mean entropy, in nats, is below this
@@ -215,11 +215,8 @@ class DiffusionGemma(SelfConditioned, uniform.Uniform):
         return self.net.embedding.shape[1]
 
     def sampler_defaults(self, flags: Flags) -> Flags:
-        """This sampler has no greedy steps, and no --repair."""
+        """This sampler has no greedy steps."""
         return families.Family.sampler_defaults(self, flags)
-
-    def template(self, s: GemmaSamplerConfig, index: int) -> Template:
-        return families.Family.template(self, s, index)
 
 
 families.FAMILIES["gemma"] = DiffusionGemma

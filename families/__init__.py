@@ -3,8 +3,8 @@
     uniform.py, elf.py          the two papers' models; read these first
     masked.py, autoregressive.py, paired.py, langflow.py, plaid.py     other kinds
     base.py, tokens.py          what every model has, and `Family`, which token models subclass
-    self_conditioned.py         ACE, for any model that feeds its own estimate back
-    sampling.py, output.py, likelihood.py      drawing samples, reporting them, and scoring texts
+    self_conditioned.py         what ACE needs of a model that feeds its own estimate back
+    mending.py                  --repair and --polish, for uniform-state models
 
 Each family lists itself in FAMILIES, under the name that --loss gives it. This file finds the
 family of a run, and opens a checkpoint as that family.
@@ -19,8 +19,7 @@ import torch
 
 from config import Config
 from families import uniform
-from families.base import FAMILIES, Model
-from families.sampling import Sample
+from families.base import FAMILIES, Model, Sample
 from families.tokens import Family
 from support import UserError, forks, runtime
 from support.cli import say

@@ -68,7 +68,7 @@ class Autoregressive(Family):
         return self.stored.answer_length or self.config.length - 1
 
     def generate(
-        self, s: TokenSamplerConfig, indices: range, feedback: None = None
+        self, s: TokenSamplerConfig, indices: range, feedback: object = None
     ) -> Iterator[Tensor]:
         """Write the first blank of each row, and yield the tokens after each such step."""
         eos = self.tokenizer.eos

@@ -1,35 +1,42 @@
-"""What every kind of model has. train.py and sample.py know a model only by these methods.
+"""What every kind of model has: a network, noise, a loss and a sampler.
 
-To write a new model over tokens, subclass `Family` in tokens.py, which fills in most of them.
+train.py and sample.py know a model only by these methods. To write a new model over tokens,
+subclass `Family` in tokens.py, which fills in most of them.
 """
 
 import functools
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
 
 import flow_sc
-from config import Config, OutputConfig, PromptSamplerConfig, SamplerConfig
-from families import output, sampling
-from families.sampling import Sample
+from config import Config, PromptSamplerConfig, SamplerConfig, UniformSamplerConfig
 from model import ELF, DiT, Network
 from support import UserError, runtime
-from support.flags import Flags, split, typed
+from support.flags import Flags
 from support.head import head_loss
-from support.text import pairs, prompts
+from support.text import data, pairs, prompts
 from support.text.rows import Batch, Layout
-from support.text.tokenizer import Tokenizer
-from support.weights import vocabulary
+from support.text.tokenizer import BPE, Tokenizer
+from support.weights import t5, vocabulary
 from support.weights.checkpoint import Checkpoint
 
 FAMILIES: dict[str, type["Model"]] = {}  # --loss -> its family
 
-Noisy = tuple  # a family's own named tuple of a batch's tensors, each with a row first
-State = Tensor | tuple  # what a family's sampler yields after each step
+# Each family has its own type for these three.
+Noisy = Any  # a named tuple of a batch's tensors after noise, each with a row first
+SamplerFlags = Any  # an instance of its `Sampler`, which is always called `s`
+State = Any  # what its sampler yields after each step
+
+
+class Sample(NamedTuple):
+    text: str
+    tokens: list[int]
+    pooled: Tensor | None = None  # a self-conditioned model's mean feedback, (C,)
+    passes: float = 0  # the network passes for a text, on average over its batch
 
 
 class Model(nn.Module):
@@ -54,8 +61,6 @@ class Model(nn.Module):
         size = sum(parameter.numel() for parameter in self.parameters())
         return f"{self.name or self.KIND}: {self.config.loss}, {size:,} parameters on {self.device}"
 
-    # Its settings.
-
     @classmethod
     def settings(cls, chosen: Flags, pretrained: bool = False) -> Config:
         """Complete the chosen settings from config.py's presets."""
@@ -66,7 +71,7 @@ class Model(nn.Module):
         """Name the paper's model whose recipe suits this --loss, where the presets know several."""
         return ""
 
-    # Its network.
+    # 1. The network.
 
     def network(self) -> Network:
         raise NotImplementedError
@@ -106,17 +111,7 @@ class Model(nn.Module):
         """Turn features into logits, in float32: bf16 would round them to steps of 0.06."""
         return self.net.head(features.float())
 
-    # Its text.
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        return vocabulary.tokenizer_of(vars(self.config), self.stored)
-
-    @property
-    def layout(self) -> Layout:
-        return self.config.layout(self.tokenizer.eos, self.stored.answer_length)
-
-    # Training.
+    # 2. The noise, and the loss.
 
     def generator(self, step: int, *key: object, device: torch.device | str = "cpu") -> Generator:
         """Make the source of a step's noise. Validation has the same noise in every run."""
@@ -130,23 +125,23 @@ class Model(nn.Module):
         """
         raise NotImplementedError
 
+    def keep_clean(self, noisy: Noisy, batch: Batch) -> Noisy:
+        """Undo the noise at the positions that a batch gives, and leave them out of the loss."""
+        raise NotImplementedError
+
     def forward(self, batch: Noisy) -> dict[str, Tensor]:
         """Return the mean "loss" of some noisy rows, and any other figures for the log."""
         raise NotImplementedError
 
-    def keep_clean(self, noisy: Noisy, batch: Batch) -> Noisy:
-        """Undo the noise at the positions that a batch of pairs gives."""
-        raise NotImplementedError
-
     head_loss = head_loss  # the vocabulary head and a loss, a chunk at a time; see support/head.py
 
-    # Sampling.
+    # 3. The sampler.
 
     def sampler_defaults(self, flags: Flags) -> Flags:
         """Return the defaults that suit this model better than those in config.py."""
         return {}
 
-    def sampler(self, **flags: Any) -> SamplerConfig:
+    def sampler(self, **flags: Any) -> SamplerFlags:
         """Complete and check a sampler's flags. --sources becomes a list of prompts."""
         column = self.config.source_column
         if flags.get("sources"):
@@ -160,31 +155,35 @@ class Model(nn.Module):
             raise UserError(f"{self.name} answers questions: give --prompt, or a file of --sources")
         return self.Sampler(**self.sampler_defaults(flags) | flags)
 
-    def total_steps(self, s: SamplerConfig) -> int:
+    def total_steps(self, s: SamplerFlags) -> int:
         """Return how many states `generate` yields."""
         raise NotImplementedError
 
     def generate(
-        self, s: SamplerConfig, indices: range, feedback: flow_sc.Feedback | None = None
+        self, s: SamplerFlags, indices: range, feedback: flow_sc.Feedback | None = None
     ) -> Iterator[State]:
         """Draw the samples with these numbers, and yield their state after each step."""
         raise NotImplementedError
 
-    def steering(self, s: SamplerConfig) -> flow_sc.Feedback | None:
-        """Return the feedback hook that the flags ask for. Only ACE has one."""
-        return None
-
-    def finish(self, s: SamplerConfig, states: Iterator[State]) -> tuple[State, Tensor | None]:
-        """Run a sampler to its end. Return its last state, and its mean feedback if it has any."""
-        return deque(states, maxlen=1)[0], None
-
-    def tokens(self, s: SamplerConfig, state: State, indices: range) -> Tensor:
+    def tokens(self, s: SamplerFlags, state: State, indices: range) -> Tensor:
         """Return a state's tokens (B, L), with -1 where none is written yet."""
         assert isinstance(state, Tensor)
         return state
 
-    def template(self, s: SamplerConfig, index: int) -> prompts.Template:
+    # 4. The text that goes in and comes out.
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return vocabulary.tokenizer_of(vars(self.config), self.stored)
+
+    @property
+    def layout(self) -> Layout:
+        return self.config.layout(self.tokenizer.eos, self.stored.answer_length)
+
+    def template(self, s: SamplerFlags, index: int) -> prompts.Template:
         """Return what sample number `index` is given."""
+        if isinstance(s, UniformSamplerConfig) and s.repair:
+            return prompts.Repair(s.repair, self.tokenizer, self.layout)
         prompt: prompts.Text = ""
         if isinstance(s, PromptSamplerConfig):
             prompt = s.prompts[index % len(s.prompts)]
@@ -194,7 +193,7 @@ class Model(nn.Module):
             return prompts.Prompt(prompt, self.tokenizer, self.layout)
         return prompts.Template(self.tokenizer, self.layout)
 
-    def templates(self, s: SamplerConfig, indices: range) -> Tensor:
+    def templates(self, s: SamplerFlags, indices: range) -> Tensor:
         """Return the given tokens (B, L), with -1 wherever the model is to write."""
         return torch.tensor([self.template(s, index).row() for index in indices])
 
@@ -203,41 +202,7 @@ class Model(nn.Module):
         return Sample(*prompts.Template(self.tokenizer, self.layout).read(row))
 
     def entropy_tokens(self, sample: Sample) -> list[int]:
-        """Return the tokens over which a sample's entropy is counted."""
+        """Return the tokens over which a sample's entropy is counted. ELF's paper takes GPT-2's."""
+        if isinstance(self.tokenizer, t5.T5):
+            return data.encode_long(BPE(), sample.text)
         return sample.tokens
-
-    # The library. docs/forking.md has examples.
-
-    def from_keywords(self, keywords: Flags) -> tuple[SamplerConfig, OutputConfig]:
-        """Read keywords as sample.py reads its flags, and move the model to where they say."""
-        options, flags = split({"compare": False} | keywords, OutputConfig)
-        if options.ckpt or options.fork:
-            raise UserError("this model is already loaded: give the checkpoint to nanodlm.load")
-        if "device" in keywords:
-            self.to(runtime.pick_device(options.device))
-        if "device" in keywords or "precision" in keywords:
-            self.set_precision(options.precision)
-        return self.sampler(**typed(flags, self.Sampler, owner=self.name)), options
-
-    def sample(self, **keywords: object) -> list[Sample]:
-        """Draw samples, each with `text` and `tokens`. The keywords are sample.py's flags."""
-        s, options = self.from_keywords(keywords)
-        recorder = output.Recorder(self, s, options)
-        for sample in sampling.samples(self, s, watch=recorder.watch):
-            recorder.add(sample)
-        recorder.finish()
-        return recorder.samples
-
-    def states(self, **keywords: object) -> Iterator[Tensor]:
-        """Yield all the samples' tokens (B, L) after each step, with -1 where none is written."""
-        s, options = self.from_keywords(keywords)
-        if options.out or options.gif or options.show or options.scorer != "none":
-            raise UserError(
-                "`states` only yields tokens: give out, gif, show or scorer to `sample`"
-            )
-        indices = range(s.num_samples)
-        states = self.generate(s, indices, self.steering(s))
-        return (self.tokens(s, state, indices) for state in states)
-
-    def nll(self, *texts: object, **options: object) -> list:
-        raise UserError("a flow has no likelihood: nll takes a model over tokens")

@@ -5,9 +5,9 @@ The maths is in flow_sc.py. This file joins it to a network and to the flags, in
     1. the objective   `forward` scores the network's estimate of the clean latents
     2. the noise       `corrupt`
     3. sampling        `generate` walks from noise to latents, and `tokens` decodes them
-    4. the latents, and the settings
+    4. the network, and the latents
 
-ACE itself is in ace.py, and self_conditioned.py finds its direction.
+ACE itself is in ace.py, and sample.py finds its direction.
 
 Shapes: tokens are (B, L). Their latents x, a vector for each token, are (B, L, C). Time t runs from
 0 (noise) to 1 (clean).
@@ -22,19 +22,12 @@ from torch import Generator, Tensor
 
 import ace
 import flow_sc
-from config import (
-    FlowConfig,
-    FlowSamplerConfig,
-    NoiseSamplerConfig,
-)
-from families.base import FAMILIES
-from families.sampling import Sample
+from config import FlowConfig, FlowSamplerConfig, NoiseSamplerConfig
+from families.base import FAMILIES, SamplerFlags
 from families.self_conditioned import FINGERPRINT_SEED, SelfConditioned
 from model import ELF, Network, unmixed
 from support import UserError, runtime
-from support.text import data
 from support.text.rows import Batch
-from support.text.tokenizer import BPE
 from support.weights import latents, t5
 
 
@@ -127,7 +120,7 @@ class Flow(SelfConditioned):
     # 3. Sampling.
 
     def generate(
-        self, s: FlowSamplerConfig, indices: range, feedback: flow_sc.Feedback | None = None
+        self, s: SamplerFlags, indices: range, feedback: flow_sc.Feedback | None = None
     ) -> Iterator[flow_sc.State]:
         """Start from noise, and yield the state after each step. `feedback` is ACE's hook."""
         return self.integrate(self.infer, s, indices, feedback)
@@ -135,7 +128,7 @@ class Flow(SelfConditioned):
     def integrate(
         self,
         net: flow_sc.Network,
-        s: FlowSamplerConfig,
+        s: SamplerFlags,
         indices: range,
         feedback: flow_sc.Feedback | None,
     ) -> Iterator[flow_sc.State]:
@@ -154,7 +147,7 @@ class Flow(SelfConditioned):
             feedback=feedback,
         )
 
-    def tokens(self, s: FlowSamplerConfig, state: flow_sc.State, indices: range) -> Tensor:
+    def tokens(self, s: SamplerFlags, state: flow_sc.State, indices: range) -> Tensor:
         """Decode the final latents. On the way they are mostly noise, so decode the estimate."""
         is_final = state.t[0] == 1
         x = state.z if is_final else state.x_hat
@@ -185,20 +178,7 @@ class Flow(SelfConditioned):
         stream = draws()
         return lambda: next(stream)
 
-    @torch.no_grad()
-    def respond(self, s: FlowSamplerConfig, state: flow_sc.State, p: Tensor) -> Tensor:
-        """Return the next estimate if p were fed back, in float32: bf16 would hide a 1% nudge."""
-        w = torch.full_like(state.t, s.guidance)
-        x_hat, _ = self.net(state.z, p, state.t, w, torch.zeros_like(state.t))
-        return x_hat
-
-    def entropy_tokens(self, sample: Sample) -> list[int]:
-        """For ELF itself, the paper counts GPT-2's tokens."""
-        if self.config.encoder == "t5" and not self.config.fit_vocab:
-            return data.encode_long(BPE(), sample.text)
-        return sample.tokens
-
-    # 4a. The network, and where its latents come from: T5, or a table made from the data.
+    # 4. The network, and where its latents come from: T5, or a table made from the data.
 
     def network(self) -> Network:
         config = self.config
@@ -226,15 +206,9 @@ class Flow(SelfConditioned):
         parts = torch.arange(self.config.vocab_size)[:, None].split(4096)
         return torch.cat([self.encoder(tokens, None)[:, 0] for tokens in parts])
 
-    # 4b. The settings.
-
     @property
     def channels(self) -> int:
         return self.config.channels
-
-    @property
-    def ace_scale(self) -> float:
-        return self.config.ace_scale
 
 
 FAMILIES["flow"] = Flow

@@ -17,7 +17,7 @@ import flow_sc
 from config import Fixed, FlowConfig, NoiseSamplerConfig, PromptSamplerConfig
 from families.base import FAMILIES
 from families.elf import Flow
-from model import DiT
+from model import DiT, Network
 from support.text.prompts import BLANK
 
 TAIL = 1e-5  # how much of the Gumbel distribution the sampler leaves out at each end
@@ -57,7 +57,7 @@ class LangFlowNetwork(DiT):
     def embed(self, z: Tensor, weights: Tensor | None) -> Tensor:
         return z
 
-    def forward(self, z: Tensor, p: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, z: Tensor, p: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore
         features = super().forward(z + self.self_cond_proj(torch.cat([z, p], -1)), gamma)
         return read_out(self.head, self.table(), features, z, gamma)
 
@@ -82,7 +82,7 @@ class LangFlow(Flow):
     config: LangFlowConfig
     net: LangFlowNetwork
 
-    def network(self) -> LangFlowNetwork:
+    def network(self) -> Network:
         config = self.config
         sizes = config.vocab_size, config.width, config.depth, config.heads, config.cond_width
         return LangFlowNetwork(*sizes)
@@ -136,10 +136,6 @@ class LangFlow(Flow):
         template = self.templates(s, indices).to(self.device)
         _, likeliest = self.infer(state.z, state.p, state.t)
         return torch.where(template == BLANK, likeliest, template)
-
-    @torch.no_grad()
-    def respond(self, s: LangFlowSamplerConfig, state: flow_sc.State, p: Tensor) -> Tensor:
-        return self.net(state.z, p, state.t)[0]
 
 
 FAMILIES["langflow"] = LangFlow

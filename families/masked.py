@@ -105,7 +105,7 @@ class Masked(Family):
         return defaults
 
     def generate(
-        self, s: MaskedSamplerConfig, indices: range, feedback: None = None
+        self, s: MaskedSamplerConfig, indices: range, feedback: object = None
     ) -> Iterator[Tensor]:
         """Start from masks, and yield the tokens after each step has unmasked some."""
         generators = [runtime.seeded(s.seed, index) for index in indices]

@@ -12,7 +12,6 @@ is given, as a question's are, z shows it clean and x holds IGNORE, which `head_
 `each_token` skip. So the network should read z, and x should only be scored.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,13 +19,11 @@ from torch import Generator, Tensor
 
 import usdm
 from config import DiTConfig, TokenSamplerConfig
-from families import likelihood
-from families.base import Model
+from families.base import Model, SamplerFlags
 from model import DiT, Network
 from support import UserError, head
 from support.flags import Flags
 from support.head import IGNORE, Loss
-from support.text.prompts import Text
 from support.text.rows import Batch
 from support.weights import masked_lm
 
@@ -113,31 +110,6 @@ class Family(Model):
         """Tell whether the training loss is the bound. If not, the log's val_loss is that loss."""
         return True
 
-    def nll(
-        self,
-        texts: str | Iterable[Text],
-        draws: int = 32,
-        seed: int = 0,
-        contexts: str | Iterable[Text] | None = None,
-    ) -> list[likelihood.Nats]:
-        """Return each text's negative log-likelihood in nats, or for diffusion a bound on it.
-
-        `contexts` has a text that comes before each of the texts, or one for them all.
-        """
-        if not 1 <= draws <= 10**6:
-            raise UserError(f"draws={draws}: give from 1 to 1,000,000")
-        each_text: list[Text] = [texts] if isinstance(texts, str) else list(texts)
-        if contexts is None or isinstance(contexts, str):
-            each_context: list[Text | None] = [contexts] * len(each_text)
-        else:
-            each_context = list(contexts)
-        if len(each_context) != len(each_text):
-            raise UserError(f"there are {len(each_text)} texts: give as many contexts, or just one")
-        return [
-            likelihood.text_nll(self, text, context, draws, seed)
-            for text, context in zip(each_text, each_context)
-        ]
-
     # Sampling.
 
     def sampler_defaults(self, flags: Flags) -> Flags:
@@ -164,5 +136,5 @@ class Family(Model):
         # Tokens that change in one step cannot see each other, which can break a short record.
         return max(self.config.length, 256)
 
-    def total_steps(self, s: TokenSamplerConfig) -> int:
+    def total_steps(self, s: SamplerFlags) -> int:
         return s.steps or self.default_steps()

@@ -5,25 +5,25 @@ The maths is in usdm.py and ctr_reg.py. This file joins it to a network and to t
     1. the objective   `token_loss` is Eq. 9: the diffusion loss, plus CTR-Reg's penalty
     2. a training step `corrupt` adds noise, and `forward` predicts and scores
     3. sampling        `generate` walks from noise to text
-    4. validation, mending a text, and the settings
+    4. the likelihood  `token_nll` is the bound that validation reports
 
 Shapes: clean tokens x and noisy tokens z are (B, L). Time t runs from 0 (clean) to 1 (noise), and
-alpha is the chance that a token has survived until then. The "displayed" token is the one in z. A
-row's "frame" is the end-of-text token at each of its ends. The network gives logits for the clean
-token, except in SEDD, at the end of this file, where SCORES is true and it gives log-ratios.
+alpha is the chance that a token has survived until then. The "displayed" token is the one in z.
+The network gives logits for the clean token, except in SEDD, at the end of this file, where SCORES
+is true and it gives log-ratios.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 import ctr_reg
 import curriculum
 import usdm
 from config import Config, UniformConfig, UniformSamplerConfig
+from families import mending
 from families.base import FAMILIES
 from families.tokens import Family
 from support import UserError, runtime
@@ -43,8 +43,6 @@ SCHEDULES: dict[str, usdm.Schedule] = {
     "duo": usdm.log_linear,
     "sedd": usdm.geometric,
 }
-
-POLISH_ALPHA = 0.98  # the corrector tells the network that the text is nearly clean
 
 
 def loss_names() -> set[str]:
@@ -191,11 +189,11 @@ class Uniform(Family):
     # 3. Sampling.
 
     def generate(
-        self, s: UniformSamplerConfig, indices: range, feedback: None = None
+        self, s: UniformSamplerConfig, indices: range, feedback: object = None
     ) -> Iterator[Tensor]:
         """Start from random tokens, and yield them after each step towards a text."""
         if s.repair:
-            yield from self.repairs(s, len(indices))
+            yield from mending.repairs(self, s, len(indices))
             return
 
         # Start from pure noise, except where a prompt gives a token.
@@ -225,13 +223,8 @@ class Uniform(Family):
         for z in states:
             yield z
 
-        # Phase 2, with --polish: redraw some tokens, each from what the other positions suggest.
-        def from_the_others(z: Tensor, places: slice) -> Tensor:
-            features = self.in_windows(z, POLISH_ALPHA)[:, places]
-            logits = self.leave_one_out(features, z[:, places], POLISH_ALPHA)
-            return usdm.sharpen(logits, s.temperature, s.top_p)
-
-        states = usdm.corrector(from_the_others, z, s.polish, generators, given)
+        # Phase 2, only with --polish: redraw tokens from what the other positions suggest.
+        states = mending.polished(self, z, s, generators, given)
         for z in states:
             yield z
 
@@ -277,7 +270,7 @@ class Uniform(Family):
             raise UserError("SEDD's scores take no --temperature or --top_p, except with --polish")
         return steps + s.polish
 
-    # 4a. Validation.
+    # 4. The likelihood, which validation reports.
 
     def bound(self, logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
         """Return the NELBO, whatever loss the run trains on."""
@@ -297,71 +290,7 @@ class Uniform(Family):
         alpha, _ = self.schedule(torch.full((len(z),), t, device=self.device))
         return self.head(self.infer(z.to(self.device), -alpha.log()))
 
-    def guess(self, z: Tensor, rate: float, bonus: float = 0.0) -> Tensor:
-        """Take one greedy step on rows of which this share of the tokens is corrupted."""
-        guesses = []
-        for rows in z.to(self.device).split(self.config.micro_batch):
-            sigma = torch.full((len(rows),), -math.log(1 - rate), device=self.device)
-            features = self.infer(rows, sigma)
-            K = self.config.vocab_size
-            guesses.append(usdm.predict(self.head, features, rows, K, self.SCORES, bonus))
-        return torch.cat(guesses).cpu()
-
-    # 4b. Mending a text of any length, for --repair.
-
-    def template(self, s: UniformSamplerConfig, index: int) -> prompts.Template:
-        if s.repair:
-            return prompts.Repair(s.repair, self.tokenizer, self.layout)
-        return super().template(s, index)
-
-    def repairs(self, s: UniformSamplerConfig, count: int) -> Iterator[Tensor]:
-        """Mend a text by Bayes' rule.
-
-        The diffusion loss teaches the network to guess each token from the other positions alone,
-        so we add the displayed token's own evidence. With CTR-Reg this is only approximate.
-        """
-        alpha = 1 - s.damage
-        bonus = s.keep_bonus
-        if bonus is None:  # how much likelier a token is to stay than to become a given other one
-            bonus = -math.log(usdm.odds(torch.tensor(alpha).double(), self.config.vocab_size))
-        z = torch.tensor([self.template(s, 0).tokens] * count, device=self.device)
-        for _ in range(self.total_steps(s)):
-            z = self.mended(z, alpha, bonus)
-            yield z
-
-    def mended(self, z: Tensor, alpha: float, bonus: float) -> Tensor:
-        """Return the likeliest clean tokens, with `bonus` nats for each displayed one."""
-        best = []
-        for features, shown in zip(self.in_windows(z, alpha).split(256, 1), z.split(256, 1)):
-            evidence = bonus * usdm.one_hot(shown, self.config.vocab_size)
-            best.append((self.leave_one_out(features, shown, alpha) + evidence).argmax(-1))
-        inside = torch.cat(best, 1)[:, 1:-1]
-        return torch.cat([z[:, :1], inside, z[:, -1:]], 1)
-
-    def in_windows(self, z: Tensor, alpha: float) -> Tensor:
-        """Compute the features of framed rows of any length, from windows that overlap by half."""
-        first, inside, last = z[:, :1], z[:, 1:-1], z[:, -1:]
-        span = self.config.length - 2
-        last_start = max(0, inside.shape[1] - span)
-        sigma = torch.full((len(z),), -math.log(alpha), device=z.device)
-
-        features = None
-        for start in [*range(0, last_start, max(1, span // 2)), last_start]:
-            window = torch.cat([first, inside[:, start : start + span], last], 1)
-            new = self.infer(window, sigma)
-            # A window's first quarter lacks its left context, so the window before supplies it.
-            skipped = 0 if start == 0 else 1 + span // 4
-            if features is None:
-                features = new.new_empty(len(z), z.shape[1], new.shape[-1])
-            features[:, start + skipped : start + window.shape[1]] = new[:, skipped:]
-        assert features is not None
-        return features
-
-    def leave_one_out(self, features: Tensor, z: Tensor, alpha: float) -> Tensor:
-        """Return the logits of each clean token, given the other positions."""
-        return self.head(features)
-
-    # 4c. The settings.
+    mended = mending.mended  # one step of --repair, which a sampler of your own may also take
 
     @classmethod
     def recipe(cls, loss: str) -> str:
@@ -393,9 +322,6 @@ class SEDD(Uniform):
     def bound(self, logits: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor) -> Tensor:
         return usdm.sedd_loss(logits, x, z, alpha, dalpha)
 
-    def leave_one_out(self, features: Tensor, z: Tensor, alpha: float) -> Tensor:
-        return usdm.from_scores(self.head(features), z, alpha)
-
 
 def schedule_for(config: Config) -> usdm.Schedule:
     """Find a run's noise schedule: the one listed under its --loss, or else its family's."""
@@ -404,14 +330,6 @@ def schedule_for(config: Config) -> usdm.Schedule:
     family = FAMILIES.get(config.loss, Uniform)
     assert issubclass(family, Uniform)
     return SCHEDULES[family.LOSS]
-
-
-def damage(x: Tensor, rate: float, K: int, generator: Generator) -> Tensor:
-    """Replace each token inside the frame, with this probability, by a different one."""
-    hit = torch.rand(x.shape, generator=generator) < rate
-    hit[:, 0] = hit[:, -1] = False
-    another = (x + torch.randint(1, K, x.shape, generator=generator)) % K
-    return torch.where(hit, another, x)
 
 
 FAMILIES["duo"] = Uniform

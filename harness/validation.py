@@ -2,8 +2,9 @@
 
 import torch
 
-from families import Family, Model, likelihood, sampling, uniform
+from families import Family, Model, mending
 from families.uniform import Uniform
+from harness import likelihood, sampling
 from support import head, runtime
 from support.files import Row
 from support.flags import Flags
@@ -65,14 +66,14 @@ def training_loss(model: Model, held_out: HeldOut) -> float:
 def clean_accuracy(model: Uniform, held_out: HeldOut) -> float:
     """Measure what CTR-Reg is for: the share of clean tokens that a greedy step keeps."""
     x, mask, given = held_out.batch
-    z = uniform.damage(x, 0.2, model.config.vocab_size, runtime.seeded(0, 0.2))
+    z = mending.damage(x, 0.2, model.config.vocab_size, runtime.seeded(0, 0.2))
     counted = (z == x) & ~held_out.seen
     if given is None:
         counted[:, 0] = counted[:, -1] = False  # the frame
     else:
         z = torch.where(given, x, z)
         counted &= mask & ~given
-    is_right = model.guess(z, 0.2) == x
+    is_right = mending.guess(model, z, 0.2) == x
     return float(is_right[counted].sum() / counted.sum().clamp(min=1))
 
 

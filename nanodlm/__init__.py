@@ -33,7 +33,7 @@ SCRIPTS = ("train", "sample", "probe", "bench", "export")
 
 def load(name: str | Path, device: str = "auto", precision: str = "auto") -> "Model":
     """Open the EMA weights of any checkpoint, as a model with `sample`, `states` and `nll`."""
-    return importlib.import_module("nanodlm.families").load(name, device, precision)
+    return importlib.import_module("nanodlm.sample").load(name, device, precision)
 
 
 def launch() -> None:

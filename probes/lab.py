@@ -14,14 +14,14 @@ from filelock import FileLock
 from torch import Tensor
 
 import ace
-import families
 import flow_sc
+import sample
 from config import AceSamplerConfig, FlowSamplerConfig, SamplerConfig, UniformSamplerConfig
-from families import Family, Model, Sample, sampling, self_conditioned
+from families import Family, Model, Sample
 from families.elf import Flow
-from families.self_conditioned import SelfConditioned
+from families.self_conditioned import ESTIMATION_SEED, SelfConditioned
 from families.uniform import Uniform
-from harness import held_out
+from harness import directions, held_out, sampling
 from probes import REAL, Row, real_text
 from probes.judge import Judge
 from probes.options import ProbeConfig
@@ -74,6 +74,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
         self.digests: dict[Model, str] = {}
         self.real_samples: dict[Model, list[Sample]] = {}
         self.bars: dict[Model, Row] = {}
+        self.directions: dict[Model, Tensor] = {}
         self.samplers_used: dict[str, list[Flags]] = {}
         self.values_used: Flags = {}  # what the probe took where a flag left it the choice
 
@@ -85,7 +86,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
             raise UserError(f"this probe needs {description}: give --ckpt")
         models = []
         for name in names:
-            model = families.load(name, self.options.device, self.options.precision)
+            model = sample.load(name, self.options.device, self.options.precision)
             is_paired = bool(model.config.source_column)
             if not isinstance(model, kind):
                 raise UserError(f"this probe needs {description}, and {name} is not: see --ckpt")
@@ -207,7 +208,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
                 del settings[name]
             if s.ace_lambda and rule is None:
                 assert isinstance(model, SelfConditioned)
-                rule = ace_rule(self_conditioned.direction(model, s), model.dose(s))
+                rule = ace_rule(self.direction(model), model.dose(s))
 
         hardware = model.precision, model.device.type
         key = settings, rule and rule.key, self.digest(model), model.config, hardware
@@ -217,8 +218,8 @@ class Lab(Generic[ModelKind, SamplerKind]):
             rows = files.read_rows(path)
             files.write_rows(path, rows)  # this drops a line that was cut short
             label = cli.printable(f"sampling {model.name}")
-            feedback = rule.hook_for if rule else None
-            for new in sampling.samples(model, s, feedback, start=len(rows), label=label):
+            hooks = rule.hook_for if rule else None
+            for new in sampling.samples(model, s, feedback_for=hooks, start=len(rows), label=label):
                 as_list = None if new.pooled is None else new.pooled.tolist()
                 rows.append(new._asdict() | {"pooled": as_list})
                 files.append_row(path, rows[-1])
@@ -228,6 +229,12 @@ class Lab(Generic[ModelKind, SamplerKind]):
             pooled = None if row["pooled"] is None else torch.tensor(row["pooled"])
             samples.append(Sample(row["text"], row["tokens"], pooled, row["passes"]))
         return samples
+
+    def direction(self, model: SelfConditioned) -> Tensor:
+        """Return ACE's direction for a model, as sample.py finds it."""
+        if model not in self.directions:
+            self.directions[model] = sample.direction(model, self.sampler(model))  # type: ignore
+        return self.directions[model]
 
     def with_bonus(self) -> Iterator[tuple[str, ModelKind, float]]:
         """Yield each model with its name. Under --keep_bonus, those without CTR-Reg come again."""
@@ -275,13 +282,13 @@ class Lab(Generic[ModelKind, SamplerKind]):
         """Return the human bar for this model's texts."""
         if model not in self.bars:
             real = self.real(model, real_text.REAL_ROWS) if self.options.bar is None else []
-            self.bars[model] = self.judge.human_bar([sample.text for sample in real])
+            self.bars[model] = self.judge.human_bar([each.text for each in real])
         return self.bars[model]
 
     def score(self, model: Model, samples: list[Sample]) -> Row:
         """Measure the samples' Gen-PPL, entropy and repetition."""
-        texts = [sample.text for sample in samples]
-        tokens = [model.entropy_tokens(sample) for sample in samples]
+        texts = [each.text for each in samples]
+        tokens = [model.entropy_tokens(each) for each in samples]
         row = self.judge.summary(texts, tokens, self.bar(model))
         if model.config.data == "fables":
             verdicts = [verdict for text in texts for verdict in fables.grammatical(text)]
@@ -295,6 +302,14 @@ class Lab(Generic[ModelKind, SamplerKind]):
 
 def ace_rule(d: Tensor, dose: float) -> Rule:
     return Rule(("ACE", dose, d.tolist()), lambda indices: ace.steer(d, dose))
+
+
+def contrast(plain: list[Sample]) -> Tensor:
+    """Return d, from the samples that repeat most and least."""
+    try:
+        return ace.direction(*directions.evidence(plain))
+    except ValueError as error:  # there are too few samples, or they are all alike
+        raise UserError(str(error)) from error
 
 
 UniformLab = Lab[Uniform, UniformSamplerConfig]
@@ -312,9 +327,6 @@ class FlowLab(Lab[SelfConditioned, FlowSamplerConfig]):
     def plain(self, model: SelfConditioned, **changes: object) -> list[Sample]:
         return self.samples(model, None, **changes | {"ace_lambda": 0.0})
 
-    def direction(self, model: SelfConditioned) -> Tensor:
-        return self_conditioned.direction(model, self.sampler(model))
-
     def steered(self, model: SelfConditioned, d: Tensor, **changes: object) -> list[Sample]:
         """Draw samples with any direction d subtracted."""
         dose = model.dose(self.sampler(model, ace_lambda=self.ace_lambda))
@@ -325,9 +337,9 @@ class FlowLab(Lab[SelfConditioned, FlowSamplerConfig]):
         s = model.Sampler(
             num_samples=self.s.direction_samples,
             batch_size=self.s.batch_size,
-            seed=self_conditioned.ESTIMATION_SEED,
+            seed=ESTIMATION_SEED,
         )
-        pooled, repetition = self_conditioned.evidence(self.samples(model, **asdict(s)))
+        pooled, repetition = directions.evidence(self.samples(model, **asdict(s)))
         if len(pooled) < 10:
             raise UserError("this probe needs 10 whole samples or more: raise --direction_samples")
         return pooled, repetition

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import metrics
 import usdm
-from families.uniform import damage
+from families.mending import damage
 from probes import Rows, panels, probe
 from probes.lab import Lab
 from probes.retention import accuracies

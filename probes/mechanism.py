@@ -16,11 +16,10 @@ from torch import Tensor
 import ace
 import metrics
 from families.elf import Flow
-from families.self_conditioned import contrast
 from flow_sc import State
 from probes import ACE, DATA, DIRECTION, FLOW, REAL, Panel, Row, Rows, estimators, panels, probe
 from probes.estimators import cosine
-from probes.lab import FlowLab
+from probes.lab import FlowLab, contrast
 from support import UserError, runtime, show
 from support.text import corpus, data
 from support.text.rows import Layout
@@ -51,9 +50,10 @@ def trajectories(
     texts: dict[int, list[str]] = {stop: [] for stop in stops}
     states: dict[int, list[State]] = {stop: [] for stop in stops}
 
+    feedback = ace.steer(lab.direction(model), model.dose(s)) if ace_lambda else None
     for first in lab.progress(range(0, s.num_samples, s.batch_size), "trajectories"):
         indices = range(first, min(first + s.batch_size, s.num_samples))
-        for step, state in enumerate(model.generate(s, indices, model.steering(s)), 1):
+        for step, state in enumerate(model.generate(s, indices, feedback), 1):
             pooled[step - 1, indices] = state.x_hat.mean(1).cpu()
             if step in stops:
                 rows = model.tokens(s, state, indices).tolist()
@@ -110,12 +110,21 @@ def drift(lab: FlowLab, model: Flow) -> Rows:
             yield row | {"text": show.marked(show.repeats(run.texts[stop][worst]))}
 
 
+@torch.no_grad()
+def respond(lab: FlowLab, model: Flow, state: State, p: Tensor) -> Tensor:
+    """Return the next estimate if p were fed back, in float32: bf16 would hide a 1% nudge."""
+    if not model.HAS_DECODER:  # LangFlow and Plaid have no guidance and no decoder mode
+        return model.net(state.z, p, state.t)[0]
+    w = torch.full_like(state.t, lab.s.guidance)
+    return model.net(state.z, p, state.t, w, torch.zeros_like(state.t))[0]
+
+
 def loop_jacobian(lab: FlowLab, model: Flow, states: list[State]) -> Callable[[Tensor], Tensor]:
     """Return v -> Jv: how the next estimate moves when v is added to the feedback everywhere."""
 
     def next_estimate(shift: Tensor) -> Tensor:
         shift = shift.to(model.device)
-        pooled = [model.respond(lab.s, state, state.p + shift).mean(1) for state in states]
+        pooled = [respond(lab, model, state, state.p + shift).mean(1) for state in states]
         return torch.cat(pooled).mean(0).cpu()
 
     spread = torch.cat([state.p.mean(1) for state in states]).std()
@@ -136,7 +145,7 @@ def residuals(lab: FlowLab, model: Flow, state: State) -> list[float]:
     changes = []
     p = state.p
     for _ in range(10):
-        following = model.respond(lab.s, state, p)
+        following = respond(lab, model, state, p)
         changes.append(float((following - p).mean(1).norm() / p.mean(1).norm()))
         p = following
     return changes
@@ -172,7 +181,7 @@ def spectrum(lab: FlowLab, model: Flow) -> Rows:
         randoms = estimators.unit(torch.randn(8, len(d), generator=generator))
         typical_gain = fmean(float(jacobian(v).norm()) for v in randoms)
         state = run.states[stop][0]
-        drive = model.respond(lab.s, state, torch.zeros_like(state.p)).mean(1)
+        drive = respond(lab, model, state, torch.zeros_like(state.p)).mean(1)
         changes = residuals(lab, model, state)
         yield {
             "fraction": stop / total,

@@ -9,8 +9,10 @@ from torch import Tensor
 import metrics
 import usdm
 from config import TokenSamplerConfig
-from families import Family, likelihood
-from families.uniform import Uniform, damage
+from families import Family
+from families.mending import damage, guess
+from families.uniform import Uniform
+from harness import likelihood
 from probes import DATA, MODEL, Panel, Row, Rows, panels, probe
 from probes.lab import Lab, UniformLab
 from support import runtime
@@ -105,7 +107,7 @@ def corruption(lab: UniformLab) -> Rows:
                 z = damage(x, rate, model.config.vocab_size, runtime.seeded(lab.seed, rate))
                 for told, level in readings(model, rate).items():
                     row = {"ckpt": name, "told": told, "rate": rate} | about
-                    guessed = model.guess(z, level, bonus)
+                    guessed = guess(model, z, level, bonus)
                     rows.append(row | accuracies(x, z, guessed, held_out.seen))
 
     # The paper's tables average over the rates, and then over the corpora.

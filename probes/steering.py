@@ -9,7 +9,7 @@ from torch import Tensor
 import metrics
 from families import Sample
 from families.elf import Flow
-from families.self_conditioned import SelfConditioned, contrast
+from families.self_conditioned import SelfConditioned
 from probes import (
     ACE,
     DIRECTION,
@@ -26,7 +26,7 @@ from probes import (
     probe,
 )
 from probes.estimators import unit
-from probes.lab import FlowLab
+from probes.lab import FlowLab, contrast
 from probes.mechanism import leading_mode
 from probes.real_text import REAL_ROWS
 from support import UserError, runtime

@@ -12,6 +12,7 @@ import ace
 import families
 import metrics
 import probe
+import sample
 import train
 from families import uniform
 from harness import prepare, rehearsal
@@ -176,7 +177,10 @@ def tiny(loss, stored=None, **changes):
     family = families.of(given | changes)
     given |= {"micro_batch": 4096} | ({"dropout": 0} if family.Settings.FRAMED else {}) | changes
     config, start = rehearsal.without_data(family.Settings(**given), Checkpoint({}, **stored or {}))
-    return randomised(randomised(family(config, start)))
+    model = randomised(randomised(family(config, start)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(families, "load", lambda *_: model)
+        return sample.load("")
 
 
 def data_of(run):

@@ -5,7 +5,7 @@ from conftest import tiny, training_mean
 from torch import tensor
 from torch.testing import assert_close
 
-from families import likelihood
+from harness import likelihood
 
 K, L = 3, 4
 ROWS = tensor(list(product(range(K), repeat=L)))

@@ -20,7 +20,6 @@ import export
 import probe
 import sample
 import train
-from families import self_conditioned
 from probes import PROBES, figures, mechanism, steering
 from support.weights import sources
 
@@ -157,7 +156,7 @@ def checkout(runs, no_downloads, monkeypatch):
         shutil.copy(ROOT / name, name)
     write_stories("stories.jsonl")
     Path("my.txt").write_text("\n".join(story[:1500] for story in STORIES[:8]))
-    load, estimate = sources.load, self_conditioned.estimate
+    load, estimate = sources.load, sample.find_direction
 
     def stand_in(name, verify=True):
         if name == "plaid1b_weights":
@@ -168,7 +167,7 @@ def checkout(runs, no_downloads, monkeypatch):
         return estimate(model, 6, size) | {"samples": count}
 
     monkeypatch.setattr(sources, "load", stand_in)
-    monkeypatch.setattr(self_conditioned, "estimate", quick_estimate)
+    monkeypatch.setattr(sample, "find_direction", quick_estimate)
     monkeypatch.setattr(steering, "REJECTION_LIMIT", 1)
     monkeypatch.setattr(mechanism, "PASSAGES", 2)
     monkeypatch.setattr(figures, "pictures", lambda *_: {})  # test_probe.py draws each

@@ -22,8 +22,8 @@ import sample
 import train
 import usdm
 from examples.block_diffusion import Block
-from families import elf, likelihood, uniform
-from harness import plan, rehearsal
+from families import elf, uniform
+from harness import likelihood, plan, rehearsal
 from support import runtime
 from support.text.tokenizer import BPE
 from support.weights import checkpoint

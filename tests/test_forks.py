@@ -20,7 +20,7 @@ import nanodlm
 import sample
 import train
 import usdm
-from families import self_conditioned, uniform
+from families import uniform
 from support import UserError, forks, provenance
 
 SQUARED = """
@@ -157,6 +157,7 @@ def test_the_digest_of_the_code_covers_the_plumbing():
 
 EDITS = {
     "pool": (ace, "pool", lambda estimates: torch.stack([x.amax(1) for x in estimates]).mean(0)),
+    "mean": (ace, "position_mean", lambda x_hat: x_hat.amax(1, keepdim=True)),
     "thirds": (ace, "thirds", lambda repetition, share=0: repetition.argsort().chunk(2)[::-1]),
     "sampler": (flow_sc, "TIME_STD", 1.5),
 }
@@ -167,7 +168,7 @@ def test_a_shipped_direction_is_used_until_any_stage_behind_it_is_edited(edit, m
     def estimate(*_):
         raise UserError("it is estimated again")
 
-    monkeypatch.setattr(self_conditioned, "estimate", estimate)
+    monkeypatch.setattr(sample, "find_direction", estimate)
     model = nanodlm.load("demo-fables", "cpu")
     if edit is None:
         assert torch.equal(sample.direction(model, model.Sampler()), model.stored.direction["d"])

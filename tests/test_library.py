@@ -8,7 +8,7 @@ from torch import tensor
 import nanodlm
 import sample
 import usdm
-from families import likelihood
+from harness import likelihood
 
 
 def test_the_librarys_keywords_are_the_scripts_flags(runs, capsys):

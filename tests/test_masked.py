@@ -9,7 +9,7 @@ from torch import tensor
 
 import nanodlm
 import usdm
-from families import likelihood
+from harness import likelihood
 from support.text.tokenizer import END
 
 K, L = 3, 4

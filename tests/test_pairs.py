@@ -33,7 +33,7 @@ import nanodlm
 import probe
 import sample
 import train
-from families import likelihood
+from harness import likelihood
 from support.text import pairs
 from support.text.rows import Layout
 from support.text.tokenizer import BPE
@@ -149,7 +149,8 @@ def sorters(tmp_path_factory):
         patch.chdir(folder)
         for name, part in ("test", rows[:100]), ("train", rows[100:]), ("shuffled", shuffled):
             write(f"{name}.jsonl", part)
-        flags = f"{PAIRS} --width=64 --heads=4 --depth=2 --length=9 --batch_size=32 --max_steps=250"
+        flags = f"{PAIRS} --width=64 --heads=4 --depth=2 --length=9 --batch_size=32 --max_steps=400"
+        flags += " --table_init=False"  # among 11 tokens, that table is mostly rounding error
         for loss in "duo", "masked", "ar":
             fit(f"{flags} --loss={loss} --out_dir={loss}", data="train.jsonl")
         fit(f"{flags} --loss=masked --out_dir=shuffled", data="shuffled.jsonl")
@@ -176,9 +177,8 @@ def test_every_family_learns_the_task_and_none_can_without_the_question(
 
 @pytest.mark.parametrize("name", ["task", "budgets"])
 def test_a_question_that_cannot_be_read_counts_as_wrong(sorters, name, capsys):
-    rows = [
-        {"question": text, "answer": descending(text)} for text in ("123", "1.3", "456", "1234567")
-    ]
+    questions = "123", "1.3", "456", "1234567"
+    rows = [{"question": text, "answer": descending(text)} for text in questions]
     write("odd.jsonl", rows)
     assert probed(f"{name} --ckpt={sorters}/ar --sources=odd.jsonl")[0]["exact"] == 0.5
     assert "cannot read 2 of the 4 questions" in capsys.readouterr().err

@@ -23,7 +23,7 @@ from torch.testing import assert_close
 
 import nanodlm
 import train
-from families import likelihood
+from harness import likelihood
 
 RANDOM = "--tokenizer=chars --loss=ar --width=32 --batch_size=16 --eval_size=64"
 

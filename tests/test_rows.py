@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from families import likelihood
+from harness import likelihood
 from support.text import rows
 from support.text.rows import Layout, Rows
 

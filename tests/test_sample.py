@@ -14,7 +14,7 @@ import families
 import nanodlm
 import sample
 import train
-from families import self_conditioned
+from harness import directions
 from support import cli, runtime
 from support.text import data, prompts
 from support.text.tokenizer import END
@@ -75,13 +75,13 @@ def test_texts_that_end_early_do_not_turn_the_direction_towards_ending():
 
     trapped, free = text([1, 2] * 10, [1.0, 0.0]), text([*range(20)], [0.0, 0.0])
     ended = text([1, 2, 3], [0.0, 5.0])
-    found = ace.direction(*self_conditioned.evidence([ended, trapped, free] * 3))
+    found = ace.direction(*directions.evidence([ended, trapped, free] * 3))
     assert found.tolist() == [1, 0]
 
 
 def test_a_direction_is_estimated_once_for_each_set_of_weights_and_of_methods(runs, monkeypatch):
-    calls, real = [], self_conditioned.estimate
-    monkeypatch.setattr(self_conditioned, "estimate", lambda *args: calls.append(1) or real(*args))
+    calls, real = [], sample.find_direction
+    monkeypatch.setattr(sample, "find_direction", lambda *args: calls.append(1) or real(*args))
 
     def d():
         model = nanodlm.load(runs["flow"])

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 import nanodlm
 import sample
 import usdm
-from families import likelihood, uniform
+from families import mending
+from harness import likelihood
 from probes import markov
 
 K, L = 3, 4
@@ -48,7 +49,7 @@ def test_the_bonus_turns_the_leave_one_out_law_into_the_true_denoiser(runs, monk
     model, chain, bonuses = nanodlm.load(runs["duo"]), markov.chain((0.1, 0.7, 0.2)), []
     assert model.tokenizer  # made before the size changes
     model.config.vocab_size = 3
-    monkeypatch.setattr(model, "mended", lambda z, alpha, bonus: bonuses.append(bonus) or z)
+    monkeypatch.setattr(mending, "mended", lambda _, z, alpha, bonus: bonuses.append(bonus) or z)
     model.sample(repair="a", damage=0.25)
     z, alpha = tensor([[0, 2, 1]]), double(0.75)
     x = torch.cartesian_prod(*[torch.arange(3)] * 3)
@@ -81,7 +82,7 @@ def test_windows_give_each_position_its_own_features_with_context_around(size):
             return torch.stack([z, z - z[:, 1:2], z[:, -2:-1] - z], -1)
 
     z = torch.arange(size + 2)[None]
-    own, left, right = uniform.Uniform.in_windows(Positions(), z, 1)[0].T
+    own, left, right = mending.in_windows(Positions(), z, 1)[0].T
     assert own.tolist() == z[0].tolist()
     assert (left[4:-1] >= 3).all() and (right[1:-4] >= 3).all()
 

@@ -1,23 +1,20 @@
 """Score rows and texts under a token model, with the NELBO or an exact likelihood."""
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import usdm
+from families import Family, Model
 from support import UserError, cli, runtime
 from support.files import Row
 from support.head import IGNORE
 from support.text import data, pairs, prompts
 from support.text.prompts import Text
 from support.text.rows import HeldOut
-
-if TYPE_CHECKING:
-    from families.tokens import Family
 
 
 class Nats(float):
@@ -27,7 +24,7 @@ class Nats(float):
 
 
 def row_nll(
-    model: "Family",
+    model: Family,
     x: Tensor,
     draws: int,
     seed: object,
@@ -76,7 +73,7 @@ def row_nll(
 
 
 def held_out_nll(
-    model: "Family",
+    model: Family,
     rows: HeldOut,
     draws: int,
     seed: object,
@@ -110,11 +107,11 @@ def per_token_and_byte(nats: Tensor, held_out: HeldOut) -> Row:
     return row
 
 
-def ids_of(model: "Family", text: Text) -> list[int]:
+def ids_of(model: Family, text: Text) -> list[int]:
     return data.encode_as_file(model.tokenizer, text) if isinstance(text, str) else list(text)
 
 
-def rows_alone(model: "Family", text: Text) -> Iterator[tuple[Tensor, Tensor]]:
+def rows_alone(model: Family, text: Text) -> Iterator[tuple[Tensor, Tensor]]:
     """Cut a text into rows as training does. Yield each, and where it is given: nowhere."""
     eos = model.tokenizer.eos
     length = model.config.length
@@ -126,7 +123,7 @@ def rows_alone(model: "Family", text: Text) -> Iterator[tuple[Tensor, Tensor]]:
         yield torch.tensor(row), torch.zeros(len(row), dtype=torch.bool)
 
 
-def rows_after(model: "Family", text: Text, context: Text) -> Iterator[tuple[Tensor, Tensor]]:
+def rows_after(model: Family, text: Text, context: Text) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield rows that hold a text after its context, and where each is given.
 
     A long text rolls on: each later row is given up to half a row of what came before.
@@ -150,7 +147,7 @@ def rows_after(model: "Family", text: Text, context: Text) -> Iterator[tuple[Ten
         yield torch.tensor(row), torch.tensor(given)
 
 
-def row_of_pair(model: "Family", answer: Text, source: Text) -> Iterator[tuple[Tensor, Tensor]]:
+def row_of_pair(model: Family, answer: Text, source: Text) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the one row that holds a source and its answer, and where it is given."""
     layout = model.layout
     source_ids = prompts.pair_ids(source, model.tokenizer, layout)
@@ -164,7 +161,7 @@ def row_of_pair(model: "Family", answer: Text, source: Text) -> Iterator[tuple[T
     yield x[0], given[0]
 
 
-def text_nll(model: "Family", text: Text, context: Text | None, draws: int, seed: int) -> Nats:
+def text_nll(model: Family, text: Text, context: Text | None, draws: int, seed: int) -> Nats:
     """Score one text.
 
     Texts that share a context get the same noise, so that their difference has low variance.
@@ -200,3 +197,31 @@ def text_nll(model: "Family", text: Text, context: Text | None, draws: int, seed
     else:
         nats.error = float(each_draw.std()) / math.sqrt(draws)
     return nats
+
+
+def nll(
+    model: Model,
+    texts: str | Iterable[Text],
+    draws: int = 32,
+    seed: int = 0,
+    contexts: str | Iterable[Text] | None = None,
+) -> list[Nats]:
+    """Return each text's negative log-likelihood in nats, or for diffusion a bound on it.
+
+    `contexts` has a text that comes before each of the texts, or one for them all.
+    """
+    if not isinstance(model, Family):
+        raise UserError("a flow has no likelihood: nll takes a model over tokens")
+    if not 1 <= draws <= 10**6:
+        raise UserError(f"draws={draws}: give from 1 to 1,000,000")
+    each_text: list[Text] = [texts] if isinstance(texts, str) else list(texts)
+    if contexts is None or isinstance(contexts, str):
+        each_context: list[Text | None] = [contexts] * len(each_text)
+    else:
+        each_context = list(contexts)
+    if len(each_context) != len(each_text):
+        raise UserError(f"there are {len(each_text)} texts: give as many contexts, or just one")
+    return [
+        text_nll(model, text, context, draws, seed)
+        for text, context in zip(each_text, each_context)
+    ]

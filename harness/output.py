@@ -1,25 +1,25 @@
-"""What happens to samples besides being printed: files, an animation, and figures at the end."""
+"""What sample.py says and writes: the texts, their files, an animation, and figures at the end."""
 
 import importlib
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 import metrics
 from config import AceSamplerConfig, Config, OutputConfig, PromptSamplerConfig, SamplerConfig
-from families.sampling import Sample, samples
+from families import Model, Sample
+from families.self_conditioned import SelfConditioned
+from harness.sampling import samples
 from support import UserError, files, show
 from support.cli import say
-from support.text import pairs
+from support.flags import Flags
+from support.text import pairs, prompts
 from support.weights.scorer import Scorer
-
-if TYPE_CHECKING:
-    from families.base import Model
 
 
 def require_new_files(options: OutputConfig) -> None:
@@ -35,7 +35,7 @@ def require_new_files(options: OutputConfig) -> None:
         importlib.import_module("matplotlib")
 
 
-def warn_if_undertrained(model: "Model", step: int) -> None:
+def warn_if_undertrained(model: Model, step: int) -> None:
     """Say so if a run from scratch has taken only a small part of its preset's steps."""
     config = model.config
     if config.init_from or config.source_column or step == 0:
@@ -47,10 +47,49 @@ def warn_if_undertrained(model: "Model", step: int) -> None:
         say(f"note: this model is undertrained, so its samples may still be noise: {steps}")
 
 
+def announce(model: Model, s: Any, given: Flags, options: OutputConfig) -> None:
+    """Say which model is about to be sampled, and what the reader is about to see."""
+    line = f"{model!r}; {model.total_steps(s)} steps"
+    for name, value in model.sampler_defaults(vars(s)).items():
+        if name not in given and name != "num_samples":
+            line += f", with --{name}={value}"
+    say(line)
+    warn_if_undertrained(model, model.stored.step)
+    if model.config.data == "fables":
+        say("It writes fables in a toy language, whose stories repeat themselves by design.")
+
+    if isinstance(model, SelfConditioned) and s.ace_lambda:
+        dose = model.dose(s)
+        if dose != s.ace_lambda:
+            scale = dose / s.ace_lambda
+            say(f"ACE dose {dose:.3g} = ace_lambda {s.ace_lambda:g} x ace_scale {scale:.3g}")
+        if options.compare:
+            say(f"First come {s.num_samples} texts written with ACE, which removes repetition.")
+            say("Then the same seeds are sampled without ACE, so that you can compare them.\n")
+
+
+def print_sample(
+    sample: Sample, index: int, template: prompts.Template, options: OutputConfig
+) -> None:
+    """Print a text on standard output. For --repair, also show what was changed."""
+    text = sample.text.rstrip()
+    if not isinstance(template, prompts.Typed | prompts.Question):  # those keep their indentation
+        text = text.lstrip()
+    spans = show.repeats(text) if options.show else [(text, False)]
+    say(f"--- {index + 1} ---")
+    tqdm.write(show.marked(spans, sys.stdout) + "\n")
+    sys.stdout.flush()
+
+    if isinstance(template, prompts.Repair):
+        spans = template.spans(sample.tokens)
+        changes = sum(changed for _, changed in spans)
+        tqdm.write(f"{changes} changed: {show.marked(spans, sys.stderr)}", sys.stderr)
+
+
 class Recorder:
     """Is handed each sample as it finishes, and does with it what the output flags ask."""
 
-    def __init__(self, model: "Model", s: SamplerConfig, options: OutputConfig) -> None:
+    def __init__(self, model: Model, s: SamplerConfig, options: OutputConfig) -> None:
         require_new_files(options)
         if options.compile and not model.compiled:
             model.speed_up()
@@ -123,10 +162,10 @@ def training_passages(config: Config, words: int) -> list[str]:
     return passages
 
 
-def comparison(model: "Model", s: AceSamplerConfig, steered_samples: list[Sample]) -> str:
+def comparison(model: Model, s: AceSamplerConfig, steered_samples: list[Sample]) -> str:
     """Compare steered samples with the same seeds unsteered, and with the training text."""
     label = "the same seeds without ACE (--compare=False skips this)"
-    plain = [sample.text for sample in samples(model, replace(s, ace_lambda=0), label=label)]
+    plain = [sample.text for sample in samples(model, s, label=label)]
     steered = [sample.text for sample in steered_samples]
     worst = int(np.argmax([metrics.seq_rep(text) for text in plain]))
     lines = [
