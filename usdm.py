@@ -4,6 +4,8 @@ A token survives to time t with probability alpha(t), and is otherwise redrawn f
 marks the damage, so the network may revise any position at any step. Equation numbers are those of
 "Know When to Hold 'em: Correct-Token Retention in Uniform-State Diffusion Language Models".
 
+Parts 1 to 3 are the paper: the noise, the losses and sampling. A first reading can stop there.
+
 Time runs from t = 0 (clean) to t = 1 (noise): the reverse of flow_sc.py.
 Shapes: clean tokens x and noisy tokens z are (...), logits over the K tokens are (..., K), and
 alpha and its time derivative dalpha broadcast to x. Losses are in nats, one value per token.
@@ -23,8 +25,10 @@ Head = Callable[[Tensor], Tensor]  # features (N, d) -> logits or log-scores (N,
 
 T_MIN = 1e-3  # training draws t from [T_MIN, 1]
 T_END = 1e-5  # sampling stops here, and the greedy tail stays here
-CHUNK = 2**22  # the most logits that a sampler holds at once
-LAZY = True  # whether `lazy_step` may skip the positions that Eq. 4 cannot move
+
+
+# ---------------------------------------------------------------------------------------------
+# 1. The noise.
 
 
 def log_linear(t: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,6 +59,10 @@ def corrupt(x: Tensor, alpha: Tensor, K: int, generator: Generator) -> Tensor:
     """Keep each token with probability alpha, else redraw it (perhaps as itself)."""
     keep = torch.rand(x.shape, generator=generator, device=x.device) < alpha
     return torch.where(keep, x, torch.randint(K, x.shape, generator=generator, device=x.device))
+
+
+# ---------------------------------------------------------------------------------------------
+# 2. The losses, after the few helpers that they share.
 
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
@@ -131,28 +139,8 @@ def sedd_loss(log_score: Tensor, x: Tensor, z: Tensor, alpha: Tensor, dalpha: Te
     return -dalpha / (K * alpha) * entropy.masked_fill(one_hot(z, K), 0).sum(-1)
 
 
-def steady_noise(
-    schedule: Schedule, draws: int, B: int, L: int, generator: Generator
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """To estimate a bound: times (B,), the places that noise hits (B, L), and weights (B,).
-
-    Near t = 0 a hit is rare and costs 1 / t, which makes plain draws noisy. Here the pair of t and
-    the number of hits is drawn, stratified, in proportion to its likely cost, which the weight
-    undoes. The mean over the draws of weight * loss is the bound.
-    """
-    # List every pair of a time, on a fine grid, and a number of hits, with its true chance.
-    t = T_MIN + (1 - T_MIN) * (torch.arange(1024).double() + 0.5) / 1024
-    alpha, dalpha = schedule(t)
-    hits = torch.arange(L + 1)[:, None]
-    chance = torch.distributions.Binomial(L, 1 - alpha).log_prob(hits).exp().flatten() / len(t)
-    # Guess each pair's loss. A poor guess would add variance, but never bias.
-    cost = (0.1 - dalpha * (hits / L / (1 - alpha) + 0.02 / alpha)).flatten()
-    for stratum in range(draws):
-        # Spread the rows evenly over this draw's slice of the pairs, and place each row's hits.
-        u = (torch.randperm(B, generator=generator) + torch.rand(B, generator=generator)) / B
-        pair = draw(chance * cost, (stratum + u) / draws)
-        hit = torch.rand(B, L, generator=generator).argsort() < hits[pair // len(t)]
-        yield t[pair % len(t)], hit, chance @ cost / cost[pair]
+# ---------------------------------------------------------------------------------------------
+# 3. Sampling.
 
 
 def reverse_step(ratio: Tensor, z: Tensor, k: Tensor) -> Tensor:
@@ -178,104 +166,15 @@ def score_posterior(log_score: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tens
     return reverse_step(mean + (score - mean) / k[..., None], z, k)
 
 
-def sharpen(logits: Tensor, temperature: float = 1.0, top_p: float = 1.0) -> Tensor:
-    """Apply a temperature, where 0 is the argmax, and keep the likeliest tokens up to top_p."""
-    if temperature != 1:
-        logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)
-    if top_p < 1:
-        p, order = logits.softmax(-1).sort(-1, descending=True)
-        outside = p.cumsum(-1) - p >= max(top_p, 1e-30)
-        logits = logits.masked_fill(outside.scatter(-1, order, outside), -torch.inf)
-    return logits
-
-
-def as_float64(values: Tensor) -> Tensor:
-    """In float64, which Apple's MPS lacks. A float32 draw starves the tail of a vocabulary."""
-    return (values.cpu() if values.is_mps else values).double()
-
-
-def uniforms(generators: Sequence[Generator], *shape: int) -> Tensor:
-    """(B, *shape), on the CPU. Each sequence has its own generator, whatever its batch."""
-    return torch.stack([torch.rand(shape, dtype=torch.float64, generator=g) for g in generators])
-
-
-def draw(weights: Tensor, u: Tensor) -> Tensor:
-    """The token at quantile u in [0, 1). Negative weights count as 0. (..., K), (...) -> (...)."""
-    cdf = as_float64(weights).clamp(min=0).cumsum(-1)
-    total = cdf[..., -1:]
-    just_under = total.nextafter(torch.zeros_like(total))
-    level = torch.minimum(as_float64(u)[..., None] * total, just_under)
-    return torch.searchsorted(cdf, level, right=True)[..., 0]
-
-
 def ancestral_step(logits: Tensor, z: Tensor, alpha_s: Tensor, alpha_t: Tensor) -> Tensor:
     """The plain step from t to s, as DUO takes it: Eq. 4 at every position, then a draw.
 
     This is the form to read, but sample.py does not call it: `ancestral` takes `lazy_step`, which
     draws from the same distribution faster. To change where tokens move, edit `posterior`, which
-    both call. If your edit makes tokens move more often, also set LAZY to False, above.
+    both call. If your edit makes tokens move more often, also set LAZY to False, in part 5.
     """
     p = posterior(as_float64(logits), z, alpha_s, alpha_t)
     return (p / -torch.rand_like(p).log()).argmax(-1)  # the winner of K exponential clocks
-
-
-def lazy_step(
-    head: Head,
-    features: Tensor,
-    z: Tensor,
-    alpha_s: Tensor,
-    alpha_t: Tensor,
-    u: Tensor,
-    K: int,
-    scores: bool = False,
-) -> Tensor:
-    """The same step, sped up: it computes logits only where a token could move.
-
-    Whatever the network says, Eq. 4 leaves a token alone with probability 1 - reach or more. So a
-    position whose uniform u is above `reach` stays, and the others draw from what is left of the
-    posterior. Free scores obey no such bound. u (the shape of z) and the alphas are float64 on
-    the CPU, so a GPU is never asked how many positions there are.
-    """
-    reach = 1.0
-    if LAZY and not scores:
-        reach = float((1 - alpha_t / alpha_s) / (1 - alpha_t))
-    rule = score_posterior if scores else posterior
-    features = features.flatten(0, -2)
-    old = z.flatten()
-    u = u.flatten()
-    new = old.clone()
-    for rows in buckets((u < reach).nonzero()[:, 0], chunk_rows(K, z)):
-        quantile = u[rows] / reach
-        rows = to_device(rows, z.device)
-        logits = as_float64(head(features[rows]))
-        shown = to_device(old[rows], logits.device)
-        alphas = to_device(alpha_s, logits.device), to_device(alpha_t, logits.device)
-        weights = rule(logits, shown, *alphas)
-        # The positions left out have already spent 1 - reach of the chance to stay.
-        weights.scatter_add_(-1, shown[:, None], torch.full_like(weights[:, :1], reach - 1))
-        new[rows] = draw(weights, to_device(quantile, logits.device)).to(z.device)
-    return new.view_as(z)
-
-
-def buckets(rows: Tensor, size: int) -> Iterator[Tensor]:
-    """`size` at a time. The last repeats a row up to a power of two, so that few shapes occur."""
-    for start in range(0, len(rows), size):
-        chunk = rows[start : start + size]
-        extra = 2 ** (len(chunk) - 1).bit_length() - len(chunk)
-        yield F.pad(chunk, (0, extra), value=int(chunk[0]))
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the work that a GPU has queued."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def chunk_rows(K: int, like: Tensor) -> int:
-    """A power of two of rows whose logits fit in CHUNK, or in 8 times that on a GPU."""
-    fitting = max(1, CHUNK * (8 if like.is_cuda else 1) // K)
-    return 2 ** (fitting.bit_length() - 1)
 
 
 def ancestral(
@@ -343,6 +242,21 @@ def greedy_tail(
         yield z
 
 
+# ---------------------------------------------------------------------------------------------
+# 4. Beyond the paper: temperature, a corrector, and a steadier estimate of the bound.
+
+
+def sharpen(logits: Tensor, temperature: float = 1.0, top_p: float = 1.0) -> Tensor:
+    """Apply a temperature, where 0 is the argmax, and keep the likeliest tokens up to top_p."""
+    if temperature != 1:
+        logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)
+    if top_p < 1:
+        p, order = logits.softmax(-1).sort(-1, descending=True)
+        outside = p.cumsum(-1) - p >= max(top_p, 1e-30)
+        logits = logits.masked_fill(outside.scatter(-1, order, outside), -torch.inf)
+    return logits
+
+
 def from_scores(log_score: Tensor, z: Tensor, alpha: float) -> Tensor:
     """Logits, from scores. A score is h / h[z], and h sums to K, which gives h and so p."""
     K = log_score.shape[-1]
@@ -371,3 +285,112 @@ def corrector(
         new = draw(p, to_device(uniforms(generators, p.shape[1]), p.device)).to(z.device)
         z[:, at] = z[:, at].where(given[:, at], new)
         yield z
+
+
+def steady_noise(
+    schedule: Schedule, draws: int, B: int, L: int, generator: Generator
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """To estimate a bound: times (B,), the places that noise hits (B, L), and weights (B,).
+
+    Near t = 0 a hit is rare and costs 1 / t, which makes plain draws noisy. Here the pair of t and
+    the number of hits is drawn, stratified, in proportion to its likely cost, which the weight
+    undoes. The mean over the draws of weight * loss is the bound.
+    """
+    # List every pair of a time, on a fine grid, and a number of hits, with its true chance.
+    t = T_MIN + (1 - T_MIN) * (torch.arange(1024).double() + 0.5) / 1024
+    alpha, dalpha = schedule(t)
+    hits = torch.arange(L + 1)[:, None]
+    chance = torch.distributions.Binomial(L, 1 - alpha).log_prob(hits).exp().flatten() / len(t)
+    # Guess each pair's loss. A poor guess would add variance, but never bias.
+    cost = (0.1 - dalpha * (hits / L / (1 - alpha) + 0.02 / alpha)).flatten()
+    for stratum in range(draws):
+        # Spread the rows evenly over this draw's slice of the pairs, and place each row's hits.
+        u = (torch.randperm(B, generator=generator) + torch.rand(B, generator=generator)) / B
+        pair = draw(chance * cost, (stratum + u) / draws)
+        hit = torch.rand(B, L, generator=generator).argsort() < hits[pair // len(t)]
+        yield t[pair % len(t)], hit, chance @ cost / cost[pair]
+
+
+# ---------------------------------------------------------------------------------------------
+# 5. The machinery that makes sampling fast and its draws exact. There is no new equation here.
+
+CHUNK = 2**22  # the most logits that a sampler holds at once
+LAZY = True  # whether `lazy_step` may skip the positions that Eq. 4 cannot move
+
+
+def lazy_step(
+    head: Head,
+    features: Tensor,
+    z: Tensor,
+    alpha_s: Tensor,
+    alpha_t: Tensor,
+    u: Tensor,
+    K: int,
+    scores: bool = False,
+) -> Tensor:
+    """`ancestral_step`, sped up: it computes logits only where a token could move.
+
+    Whatever the network says, Eq. 4 leaves a token alone with probability 1 - reach or more. So a
+    position whose uniform u is above `reach` stays, and the others draw from what is left of the
+    posterior. Free scores obey no such bound. u (the shape of z) and the alphas are float64 on
+    the CPU, so a GPU is never asked how many positions there are.
+    """
+    reach = 1.0
+    if LAZY and not scores:
+        reach = float((1 - alpha_t / alpha_s) / (1 - alpha_t))
+    rule = score_posterior if scores else posterior
+    features = features.flatten(0, -2)
+    old = z.flatten()
+    u = u.flatten()
+    new = old.clone()
+    for rows in buckets((u < reach).nonzero()[:, 0], chunk_rows(K, z)):
+        quantile = u[rows] / reach
+        rows = to_device(rows, z.device)
+        logits = as_float64(head(features[rows]))
+        shown = to_device(old[rows], logits.device)
+        alphas = to_device(alpha_s, logits.device), to_device(alpha_t, logits.device)
+        weights = rule(logits, shown, *alphas)
+        # The positions left out have already spent 1 - reach of the chance to stay.
+        weights.scatter_add_(-1, shown[:, None], torch.full_like(weights[:, :1], reach - 1))
+        new[rows] = draw(weights, to_device(quantile, logits.device)).to(z.device)
+    return new.view_as(z)
+
+
+def draw(weights: Tensor, u: Tensor) -> Tensor:
+    """The token at quantile u in [0, 1). Negative weights count as 0. (..., K), (...) -> (...)."""
+    cdf = as_float64(weights).clamp(min=0).cumsum(-1)
+    total = cdf[..., -1:]
+    just_under = total.nextafter(torch.zeros_like(total))
+    level = torch.minimum(as_float64(u)[..., None] * total, just_under)
+    return torch.searchsorted(cdf, level, right=True)[..., 0]
+
+
+def uniforms(generators: Sequence[Generator], *shape: int) -> Tensor:
+    """(B, *shape), on the CPU. Each sequence has its own generator, whatever its batch."""
+    return torch.stack([torch.rand(shape, dtype=torch.float64, generator=g) for g in generators])
+
+
+def as_float64(values: Tensor) -> Tensor:
+    """In float64, which Apple's MPS lacks. A float32 draw starves the tail of a vocabulary."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
+def buckets(rows: Tensor, size: int) -> Iterator[Tensor]:
+    """`size` at a time. The last repeats a row up to a power of two, so that few shapes occur."""
+    for start in range(0, len(rows), size):
+        chunk = rows[start : start + size]
+        extra = 2 ** (len(chunk) - 1).bit_length() - len(chunk)
+        yield F.pad(chunk, (0, extra), value=int(chunk[0]))
+
+
+def chunk_rows(K: int, like: Tensor) -> int:
+    """A power of two of rows whose logits fit in CHUNK, or in 8 times that on a GPU."""
+    fitting = max(1, CHUNK * (8 if like.is_cuda else 1) // K)
+    return 2 ** (fitting.bit_length() - 1)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor to a device, without waiting for the work that a GPU has queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -6,7 +6,8 @@
 
 The script makes its own grids, trains for five minutes, and then solves puzzles that it has never
 seen. A left-to-right model must guess the first cell before it has worked out any other. A
-diffusion model can start with the cells that are easy. docs/order.md is the lesson.
+diffusion model can start with the cells that are easy. docs/order.md is the lesson, and the
+game itself is in sudoku_game.py.
 
 Shapes: a grid is 81 cells, each a digit from 0 to 8 (printed as 1 to 9), or BLANK.
 """
@@ -14,7 +15,6 @@ Shapes: a grid is 81 cells, each a digit from 0 to 8 (printed as 1 to 9), or BLA
 import argparse
 import importlib.util
 import random
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -32,7 +32,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the checkout
 import confidence
 import ctr_reg
 import usdm
+from examples import sudoku_game as game
+from examples.sudoku_game import BLANK, BOX, COLUMN, ROW, K
 from model import zeroed
+from support import cli, files, optim
 
 # Every method has the same network, optimiser and training time.
 WIDTH = 32
@@ -53,80 +56,9 @@ SELF_CONDITIONED_BOUND = 0.01
 UNIFORM_ALPHA = 0.3  # the noise level that a uniform-state network is told while it solves
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-K = 9
-BLANK = -1
-ROW = [cell // 9 for cell in range(81)]
-COLUMN = [cell % 9 for cell in range(81)]
-BOX = [3 * (row // 3) + column // 3 for row, column in zip(ROW, COLUMN)]
-UNITS = [(ROW[cell], 9 + COLUMN[cell], 18 + BOX[cell]) for cell in range(81)]
 
 
-# 1. The game: its rules, and a classical solver that makes our grids and puzzles.
-
-
-def breaks_a_rule(grid: list[int]) -> bool:
-    """Tell whether a digit occurs twice in a row, a column or a box."""
-    placed = []
-    for cell, digit in enumerate(grid):
-        if digit != BLANK:
-            placed += [(unit, digit) for unit in UNITS[cell]]
-    return len(set(placed)) < len(placed)
-
-
-def solves(answer: list[int], puzzle: list[int]) -> bool:
-    """Tell whether the answer is full, keeps the puzzle's clues and breaks no rule."""
-    keeps_clues = all(clue in (BLANK, digit) for clue, digit in zip(puzzle, answer))
-    return BLANK not in answer and keeps_clues and not breaks_a_rule(answer)
-
-
-def solutions(puzzle: list[int]) -> Iterator[list[int]]:
-    """Yield every solution, in random order, by backtracking."""
-    grid = list(puzzle)
-    free = [set(range(K)) for _ in range(27)]  # the digits that each unit still lacks
-    for cell, digit in enumerate(grid):
-        for unit in UNITS[cell]:
-            free[unit].discard(digit)
-
-    def candidates(cell: int) -> set[int]:
-        row, column, box = UNITS[cell]
-        return free[row] & free[column] & free[box]
-
-    def search() -> Iterator[list[int]]:
-        blanks = [cell for cell in range(81) if grid[cell] == BLANK]
-        if not blanks:
-            yield list(grid)
-            return
-        cell = min(blanks, key=lambda cell: len(candidates(cell)))
-        digits = sorted(candidates(cell))
-        random.shuffle(digits)
-        for digit in digits:
-            grid[cell] = digit
-            for unit in UNITS[cell]:
-                free[unit].remove(digit)
-            yield from search()
-            for unit in UNITS[cell]:
-                free[unit].add(digit)
-        grid[cell] = BLANK
-
-    return search()
-
-
-def full_grid() -> list[int]:
-    return next(solutions([BLANK] * 81))
-
-
-def new_puzzle(clues: int = 32) -> list[int]:
-    """Blank the cells of a new grid one by one, for as long as it keeps a single solution."""
-    puzzle = full_grid()
-    for cell in random.sample(range(81), 81):
-        if 81 - puzzle.count(BLANK) == clues:
-            break
-        harder = puzzle[:cell] + [BLANK] + puzzle[cell + 1 :]
-        found = solutions(harder)
-        next(found)
-        if next(found, None) is None:
-            puzzle = harder
-    return puzzle
+# 1. The data.
 
 
 def training_batch(grids: Tensor) -> tuple[Tensor, Tensor]:
@@ -330,33 +262,19 @@ METHODS = {
 # 5. Training, for a fixed time. A method with a cheaper step takes more of them.
 
 
-def muon_step(matrix: Tensor, velocity: Tensor, lr: float) -> None:
-    """Move a matrix along its momentum, with the singular values of that pushed towards 1."""
-    velocity.lerp_(matrix.grad, 0.05)
-    update = matrix.grad.lerp(velocity, 0.95)
-    tall = update.shape[0] > update.shape[1]
-    x = update.T if tall else update
-    x = x / (x.norm() + 1e-8)
-    for _ in range(5):  # Newton-Schulz iteration
-        gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.7750 * gram) @ x
-    scale = max(1, update.shape[0] / update.shape[1]) ** 0.5
-    matrix.data -= lr * scale * (x.T if tall else x)
-
-
 def train(method: str, seconds: float) -> Solver:
     """Train a new network with one method's loss, for this many seconds of CPU time."""
-    grids = torch.tensor([full_grid() for _ in range(GRIDS)])
+    grids = torch.tensor([game.full_grid() for _ in range(GRIDS)])
     loss_of, _ = METHODS[method]
     net = Solver().to(DEVICE)
 
     # Muon trains the blocks' matrices, and Adam everything else.
-    velocities = {}
+    matrices = []
     for block in net.blocks:
-        for layer in block.send, block.receive, block.up, block.down:
-            velocities[layer.weight] = torch.zeros_like(layer.weight)
-    others = [parameter for parameter in net.parameters() if parameter not in velocities]
-    adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
+        matrices += [layer.weight for layer in (block.send, block.receive, block.up, block.down)]
+    others = [parameter for parameter in net.parameters() if parameter not in set(matrices)]
+    adam = torch.optim.Adam(others, ADAM_LR, betas=(0.9, 0.99), fused=True)
+    muon = optim.Muon(matrices, MUON_LR)
 
     began = time.process_time()
     step = 0
@@ -366,109 +284,15 @@ def train(method: str, seconds: float) -> Solver:
             progress = (time.process_time() - began) / seconds
             rate = min(1, step / 20, (1 - progress) / 0.6)  # warm up, hold, then fall to 0
             loss = loss_of(net, *training_batch(grids))
-            net.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-            adam.param_groups[0]["lr"] = rate * ADAM_LR
-            adam.step()
-            for matrix, velocity in velocities.items():
-                muon_step(matrix, velocity, rate * MUON_LR)
+            optim.step([adam, muon], lr_scale=rate)
             bar.set_postfix_str(f"step {step}, loss {loss.item():.3f}", refresh=False)
             bar.update(round(progress * seconds) - bar.n)
     return net.requires_grad_(False)
 
 
-# 6. Reading puzzles, and drawing one as it is solved.
-
-
-def read_puzzles(name: str) -> list[list[int]]:
-    """Read one puzzle a line, and stop at the first that is malformed or has no solution."""
-    try:
-        lines = Path(name).read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        sys.exit(f"error: cannot read {name} ({error}): give a plain UTF-8 file")
-
-    puzzles = []
-    for number, line in enumerate(lines, 1):
-        line = line.strip()
-        if not line:
-            continue
-        place = f"error: {name}, line {number}"
-        if not re.fullmatch("[0-9.]{81}", line):
-            sys.exit(f"{place} is not a puzzle: write 81 digits, with 0 or a dot for a blank")
-        puzzle = as_grid(line)
-        if breaks_a_rule(puzzle):
-            sys.exit(f"{place} has a digit twice in a row, a column or a box: correct it")
-        if next(solutions(puzzle), None) is None:
-            sys.exit(f"{place} has no solution: correct its clues")
-        puzzles.append(puzzle)
-    if not puzzles:
-        sys.exit(f"error: {name} holds no puzzle: write one on each line")
-    return puzzles
-
-
-def as_grid(line: str) -> list[int]:
-    return [BLANK if cell in "0." else int(cell) - 1 for cell in line]
-
-
-def as_text(grid: list[int]) -> str:
-    return "".join("." if digit == BLANK else str(digit + 1) for digit in grid)
-
-
-def taken_back(history: list[list[int]]) -> list[set[int]]:
-    """List, for each step, the cells that have shown another digit before."""
-    ever_shown: list[set[int]] = [set() for _ in range(81)]
-    marks = []
-    for grid in history:
-        for cell, digit in enumerate(grid):
-            if digit != BLANK:
-                ever_shown[cell].add(digit)
-        marks.append({cell for cell in range(81) if len(ever_shown[cell]) > 1})
-    return marks
-
-
-def print_history(history: list[list[int]]) -> None:
-    """Print four stages of one puzzle side by side, with a star on each digit taken back."""
-    marks = taken_back(history)
-    stages = sorted({round(third * (len(history) - 1) / 3) for third in range(4)})
-    print("   ".join(f"step {stage:<17}" for stage in stages))
-    for row in range(9):
-        parts = []
-        for stage in stages:
-            part = ""
-            for cell in range(9 * row, 9 * row + 9):
-                part += as_text(history[stage])[cell] + ("*" if cell in marks[stage] else " ")
-                part += "| " if cell % 9 in (2, 5) else ""
-            parts.append(part)
-        if row in (3, 6):
-            print("   ".join(["------+-------+------ "] * len(stages)))
-        print("   ".join(parts))
-
-
-def save_gif(name: str, history: list[list[int]]) -> None:
-    """Animate one puzzle. Clues are black, written digits blue, and those taken back are marked."""
-    from PIL import Image, ImageDraw, ImageFont
-
-    font = ImageFont.load_default(22)
-    frames = []
-    for step, (grid, marks) in enumerate(zip(history, taken_back(history))):
-        frame = Image.new("RGB", (308, 340), "white")
-        pen = ImageDraw.Draw(frame)
-        pen.text((10, 6), f"step {step}: {len(marks)} taken back", "black", font)
-        for cell, letter in enumerate(as_text(grid)):
-            x, y = 10 + 32 * COLUMN[cell], 42 + 32 * ROW[cell]
-            pen.rectangle((x, y, x + 32, y + 32), "#fc9" if cell in marks else "white", "#bbb")
-            colour = "#06c" if history[0][cell] == BLANK else "black"
-            pen.text((x + 16, y + 16), letter.strip("."), colour, font, anchor="mm")
-        for box in range(9):
-            x, y = 10 + 96 * (box % 3), 42 + 96 * (box // 3)
-            pen.rectangle((x, y, x + 96, y + 96), outline="black", width=2)
-        frames.append(frame)
-    durations = [1000] + [8000 // len(frames)] * (len(frames) - 2) + [3000]
-    frames[0].save(name, save_all=True, append_images=frames[1:], duration=durations, loop=0)
-
-
-# 7. The experiment.
+# 6. The experiment.
 
 
 def solve(net: Solver, method: str, puzzles: list[list[int]]) -> tuple[Tensor, float]:
@@ -485,7 +309,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--method", choices=METHODS, default="self_conditioned")
     parser.add_argument("--puzzles", help="a file with one puzzle a line; by default 100 new ones")
-    parser.add_argument("--out", help="a new file for the answers, one a line")
+    parser.add_argument("--out", help="a new file for the answers; a wrong one is marked")
     parser.add_argument("--gif", help="a new .gif file for one puzzle being solved; needs Pillow")
     parser.add_argument("--seconds", type=float, default=300, help="how long to train")
     parser.add_argument("--seed", type=int, default=0)
@@ -501,29 +325,36 @@ def main() -> None:
     torch.set_flush_denormal(True)  # a CPU is very slow with numbers under 1e-38
     torch.manual_seed(flags.seed)
     random.seed(flags.seed)
-    puzzles = read_puzzles(flags.puzzles) if flags.puzzles else [new_puzzle() for _ in range(100)]
+    puzzles = (
+        game.read_puzzles(flags.puzzles)
+        if flags.puzzles
+        else [game.new_puzzle() for _ in range(100)]
+    )
 
     net = train(flags.method, flags.seconds)
     histories, passes = solve(net, flags.method, puzzles)
 
     # A grid counts only if it keeps the clues and the rules.
     answers = histories[:, -1].tolist()
-    solved = [index for index, puzzle in enumerate(puzzles) if solves(answers[index], puzzle)]
+    solved = [index for index, puzzle in enumerate(puzzles) if game.solves(answers[index], puzzle)]
     print(f"{flags.method} solved {len(solved)} of {len(puzzles)} puzzles", end=" ")
     print(f"({len(solved) / len(puzzles):.1%}), in {passes:.1f} network passes each\n")
     if flags.out:
-        Path(flags.out).write_text("".join(as_text(answer) + "\n" for answer in answers))
+        lines = ""
+        for index, answer in enumerate(answers):
+            lines += game.as_text(answer) + ("\n" if index in solved else " wrong\n")
+        files.write_text(Path(flags.out), lines)
 
     # Draw the first solved puzzle in which a digit was taken back, if there is one.
-    interesting = (index for index in solved if taken_back(histories[index].tolist())[-1])
+    interesting = (index for index in solved if game.taken_back(histories[index].tolist())[-1])
     index = next(interesting, solved[0] if solved else 0)
     history = [grid for grid, _ in groupby(histories[index].tolist())]  # without idle steps
     print(f"Puzzle {index + 1}, {'solved' if index in solved else 'not solved'}.", end=" ")
     print("A star marks a cell whose first digit was taken back.")
-    print_history(history)
+    game.print_history(history)
     if flags.gif:
-        save_gif(flags.gif, history + history[-1:])
+        game.save_gif(flags.gif, history + history[-1:])
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)  # this reports a full disk, or the like, in one line

@@ -18,10 +18,10 @@ done
 python - "$@" <<'PY'
 import sys
 from pathlib import Path
-from examples import sudoku
+from examples import sudoku_game as sudoku
 
 for path in sorted(Path("out/sudoku").glob("*-*.txt")):
-    answers = iter(sudoku.as_grid(line) for line in path.read_text().split())
+    answers = iter(sudoku.as_grid(line[:81]) for line in path.read_text().splitlines())
     print(f"{path.stem:20}", end="")
     for name in sys.argv[1:]:
         solved = [sudoku.solves(next(answers), puzzle) for puzzle in sudoku.read_puzzles(name)]

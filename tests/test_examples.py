@@ -10,7 +10,7 @@ from test_layout import CONCEPTS, FOLDERS, TOP, imported_by
 import nanodlm
 
 
-@pytest.mark.parametrize("name", ["ace_on_fables", "ctr_reg_on_letters", "sudoku"])
+@pytest.mark.parametrize("name", ["ace_on_fables", "ctr_reg_on_letters"])
 def test_a_script_to_read_imports_only_the_concept_files(name):
     assert imported_by(ROOT / "examples" / f"{name}.py") & {*TOP, *FOLDERS} <= {*CONCEPTS}
 

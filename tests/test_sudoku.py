@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from examples import sudoku
+from examples import sudoku_game as game
 
 random.seed(0)
-PUZZLE = sudoku.new_puzzle()
-LINE = sudoku.as_text(PUZZLE)
+PUZZLE = game.new_puzzle()
+LINE = game.as_text(PUZZLE)
 
 
 @pytest.fixture
@@ -24,18 +25,18 @@ def run(monkeypatch):
 
 
 def test_a_new_puzzle_has_one_solution_and_only_that_counts_as_solved():
-    (solution,) = sudoku.solutions(PUZZLE)
-    assert sudoku.solves(solution, PUZZLE) and not sudoku.solves(PUZZLE, PUZZLE)
+    (solution,) = game.solutions(PUZZLE)
+    assert game.solves(solution, PUZZLE) and not game.solves(PUZZLE, PUZZLE)
     relabelled = [(digit + 1) % 9 for digit in solution]  # it keeps the rules, and not the clues
-    assert not sudoku.breaks_a_rule(relabelled) and not sudoku.solves(relabelled, PUZZLE)
-    blank = PUZZLE.index(sudoku.BLANK)
+    assert not game.breaks_a_rule(relabelled) and not game.solves(relabelled, PUZZLE)
+    blank = PUZZLE.index(game.BLANK)
     solution[blank] = relabelled[blank]
-    assert not sudoku.solves(solution, PUZZLE)
+    assert not game.solves(solution, PUZZLE)
 
 
 def test_every_training_grid_is_valid():
-    x, _ = sudoku.training_batch(torch.tensor([sudoku.full_grid()]))
-    assert not any(map(sudoku.breaks_a_rule, x.tolist())) and len(x.unique(dim=0)) == len(x)
+    x, _ = sudoku.training_batch(torch.tensor([game.full_grid()]))
+    assert not any(map(game.breaks_a_rule, x.tolist())) and len(x.unique(dim=0)) == len(x)
 
 
 @pytest.mark.parametrize("method", sudoku.METHODS)
@@ -45,7 +46,9 @@ def test_each_method_trains_and_writes_a_full_answer_that_keeps_the_clues(method
     run(f"--method={method}", "--puzzles=a.txt", "--out=b.txt", "--gif=c.gif", "--seconds=0.3")
     answers = Path("b.txt").read_text().splitlines()
     assert len(answers) == 2 and "of 2 puzzles" in capsys.readouterr().out
-    for answer in answers:
+    for line in answers:
+        answer, _, mark = line.partition(" ")
+        assert mark == ("" if game.solves(game.as_grid(answer), PUZZLE) else "wrong")
         assert answer.isdigit() and all(a in (".", b) for a, b in zip(LINE, answer, strict=True))
     assert Path("c.gif").read_bytes().startswith(b"GIF")
 
@@ -64,3 +67,9 @@ def test_a_bad_puzzle_is_named_before_training_starts(line, message, run, monkey
     Path("a.txt").write_text(f"{LINE}\n{line}\n")
     with pytest.raises(SystemExit, match=message):
         run("--puzzles=a.txt")
+
+
+def test_a_puzzle_that_takes_hours_to_refute_is_read_at_once():
+    line = ".....5.8....6.1.43..........1.5........1.6...3.......553.....61........4........."
+    Path("a.txt").write_text(line)
+    assert game.read_puzzles("a.txt") == [game.as_grid(line)]
