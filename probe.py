@@ -1,12 +1,13 @@
 """Run an experiment from either paper.
 
     python probe.py                                        list them
-    python probe.py corruption --ckpt=out/a,out/b          compare checkpoints
+    python probe.py compare --ckpt=out/a,out/b,out/c       a paper's table, with seeds grouped
+    python probe.py corruption --ckpt=out/a,out/b          the CTR-Reg paper's main test
     python probe.py task --ckpt=out/a --sources=test.csv   score a model's answers
     python probe.py score --texts=samples.jsonl            score anybody's texts
 
-A probe prints a table, and writes its rows, its settings and a figure. The experiments themselves
-are in probes/, and `python probe.py NAME --help` lists one's flags.
+A probe prints a table, and writes it as CSV and LaTeX, with its settings and a figure. The
+experiments are in probes/, and `python probe.py NAME --help` lists one's flags.
 """
 
 import importlib
@@ -20,7 +21,7 @@ import probes
 from config import UniformSamplerConfig
 from families.masked import MaskedSamplerConfig
 from families.paired import PairsSamplerConfig
-from probes import PROBES, Probe, Row, figures, results
+from probes import PROBES, Probe, Row, figures, results, seeds, tables
 from probes.lab import FlowLab, Lab
 from probes.options import ProbeConfig
 from support import UserError, cli, files, flags, forks
@@ -84,15 +85,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     results.replaced_digests(path)  # refuse now, and not after the work
     rows = rows_of(probe, lab)
 
+    # The .jsonl has a row for each run. The tables and the figure merge a run's seeds.
+    rows = seeds.with_differences(rows, seeds.runs_of(lab.models), probe.keys)
+    merged = seeds.grouped(rows, probe.keys)
     contents = {".jsonl": files.json_lines(rows).encode()}
     try:
-        print(figures.table(rows, probe.shown), flush=True)
-        contents |= figures.pictures(probe.question, rows, probe.panels)
+        contents[".csv"] = tables.as_csv(merged).encode()
+        contents[".tex"] = tables.as_latex(merged, probe.shown).encode()
+        print(tables.for_terminal(merged, probe.shown), flush=True)
+        contents |= figures.pictures(probe.title, merged, probe.panels)
     except ModuleNotFoundError as error:
         cli.say(f"no figure: {cli.explanation(error)}")
     finally:  # a closed pipe must not lose the files, nor a full disk the table
         results.write(path, contents, lab.settings_used(probe.flags))
-    cli.say(f"wrote {path}.*; the .jsonl has every column")
+    cli.say(f"wrote {path}.*; the .jsonl has every run, and the .csv every column")
 
 
 if __name__ == "__main__":

@@ -325,11 +325,10 @@ def main() -> None:
     torch.set_flush_denormal(True)  # a CPU is very slow with numbers under 1e-38
     torch.manual_seed(flags.seed)
     random.seed(flags.seed)
-    puzzles = (
-        game.read_puzzles(flags.puzzles)
-        if flags.puzzles
-        else [game.new_puzzle() for _ in range(100)]
-    )
+    if flags.puzzles:
+        puzzles = game.read_puzzles(flags.puzzles)
+    else:
+        puzzles = [game.new_puzzle() for _ in range(100)]
 
     net = train(flags.method, flags.seconds)
     histories, passes = solve(net, flags.method, puzzles)

@@ -4,7 +4,8 @@
     steering.py, mechanism.py           ACE: what it does, and why it works
     answers.py, texts.py                models of pairs; anybody's texts and logs
 
-probe.py parses the flags, prints the rows and draws them. lab.py hands out models and samples.
+probe.py parses the flags, and lab.py hands out models and samples. seeds.py then groups the rows,
+for tables.py and figures.py.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,12 @@ from support.files import Row
 Rows = Iterator[Row]
 Run = TypeVar("Run", bound=Callable[..., Rows])
 REAL = "real text"  # the name of a row that holds real text for comparison
+
+# The columns that say which row of a run is which.
+NAMING = {
+    *("corpus", "texts", "run", "method", "setting", "direction", "spans", "told", "group"),
+    *("rate", "alpha", "ace_lambda", "lambda_K", "fraction", "steps", "greedy_step", "noise"),
+}
 
 # The flags that probes read, in groups.
 MODEL = {"ckpt", "device", "precision", "compile", "batch_size", "seed"}
@@ -37,6 +44,7 @@ class Panel(NamedTuple):
     log_x: bool = False
     log_y: bool = False
     by: str = ""  # a column that gets a plot for each of its values
+    label: str = ""  # a column whose value is written beside each point
 
 
 def panels(x: str, *ys: str) -> list[Panel]:
@@ -50,6 +58,15 @@ class Probe(NamedTuple):
     panels: tuple[Panel, ...]
     flags: set[str] | None  # those that it reads; None takes them all
     shown: set[str]  # columns that its table has, though most leave them to the file
+    title: str  # of its figure
+
+    @property
+    def keys(self) -> set[str]:
+        """Return the columns that set a row's conditions. Rows that agree in them are compared."""
+        keys = set(NAMING)
+        for panel in self.panels:
+            keys |= {panel.x, panel.by, panel.label, *panel.series}
+        return keys - {"ckpt", "entropy", "passes"}  # the last two are measured, even on an x axis
 
     @property
     def question(self) -> str:
@@ -65,6 +82,7 @@ def probe(
     *panels: Panel,
     flags: set[str] | None = None,
     shown: Iterable[str] = (),
+    title: str = "",
 ) -> Callable[[Run], Run]:
     """List a function as a probe, under its own name. Its docstring starts with its question.
 
@@ -75,7 +93,9 @@ def probe(
         all_flags = None if flags is None else flags | {"out_dir", "fork"}
         plotted = {panel.y for panel in panels}
         columns = plotted.union(shown)
-        PROBES[run.__name__] = Probe(run, needs, source, panels, all_flags, columns)
+        name = run.__name__
+        heading = title or name.replace("_", " ").capitalize()
+        PROBES[name] = Probe(run, needs, source, panels, all_flags, columns, heading)
         return run
 
     return register

@@ -21,6 +21,14 @@ Pair = tuple[str, str]  # a question, and its reference answer
 MISTAKES_SHOWN = 5
 
 
+def has_sources(lab: Lab) -> bool:
+    """Tell whether a probe that takes either kind of model is to score pairs."""
+    given = "sources" in lab.flags
+    if any(bool(model.config.source_column) != given for model in lab.models):
+        raise UserError("give --sources with models of pairs, and only with those")
+    return given
+
+
 def test_pairs(lab: Lab, model: Model) -> list[Pair]:
     """Read the pairs in --sources, from the columns that the model was trained on unless told."""
     if "sources" not in lab.flags:
@@ -127,7 +135,8 @@ ACE_FLAGS = {"ace_lambda", "ace_scale", "direction"}
     Panel("run", "exact"),
     Panel("run", "rouge1"),
     flags=FLOW | TOKENS | SAMPLER_FLAGS | ACE_FLAGS | {"sources", "source_column", "text_column"},
-    shown=["n"],
+    shown=["n", "passes"],
+    title="Answers to unseen questions",
 )
 def task(lab: Lab, model: Model) -> Rows:
     """How many of the questions in --sources does a model answer exactly, in how many passes?

@@ -42,6 +42,7 @@ KINDS: dict[str, tuple[type[Model], str, str]] = {
     "nll": (Family, "a model over tokens", TALES),
     "flow": (Flow, "a flow", "demo-fables"),
     "feedback": (SelfConditioned, "a self-conditioned model", "demo-fables"),
+    "any": (Model, "any model", TALES),
     "pairs": (Model, "a model of pairs", ""),
 }
 LARGE_NETWORK = 20_000_000  # parameters
@@ -81,7 +82,7 @@ class Lab(Generic[ModelKind, SamplerKind]):
     def load(self, needs: str) -> list[Model]:
         """Open the checkpoints, and refuse any of another kind than the probe needs."""
         kind, description, demos = KINDS[needs]
-        names = corpus.split_names(self.options.ckpt or demos)
+        names = list(dict.fromkeys(corpus.split_names(self.options.ckpt or demos)))
         if not names:
             raise UserError(f"this probe needs {description}: give --ckpt")
         models = []
@@ -92,9 +93,9 @@ class Lab(Generic[ModelKind, SamplerKind]):
                 raise UserError(f"this probe needs {description}, and {name} is not: see --ckpt")
             if needs == "pairs" and not is_paired:
                 raise UserError(f"{name} was not trained on pairs: train with --source_column")
-            if is_paired and needs not in ("pairs", "nll"):
+            if is_paired and needs not in ("pairs", "nll", "any"):
                 raise UserError(
-                    f"{name} was trained on pairs: use the probe task, budgets or nelbo"
+                    f"{name} was trained on pairs: use the probe task, compare, budgets or nelbo"
                 )
             compile = self.options.compile
             if compile is None:  # on a GPU, compiling halves the time of a large model's samples

@@ -73,6 +73,7 @@ def optimum(p: Tensor, z: Tensor, alpha: Tensor, dalpha: Tensor, ctr_lambda: flo
     "ours",
     *panels("lambda_K", "clean_acc", "copy_rate", "still_changing"),
     flags={"sweep", "seed"},
+    title="CTR-Reg with a perfect network",
 )
 def markov(lab: Lab) -> Rows:
     """Does a perfect network overwrite right tokens, and what does ctr_lambda x K (--sweep) do?"""

@@ -39,10 +39,15 @@ class Trajectories(NamedTuple):
 
 
 def trajectories(
-    lab: FlowLab, model: Flow, stops: list[int], ace_lambda: float = 0, keep_states: bool = False
+    lab: FlowLab,
+    model: Flow,
+    stops: list[int],
+    ace_lambda: float = 0,
+    keep_states: bool = False,
+    most: int = 10**6,
 ) -> Trajectories:
     """Run the sampler, and record its way. Steps are counted from 1, and `stops` are decoded."""
-    s = lab.sampler(model, ace_lambda=ace_lambda)
+    s = lab.sampler(model, ace_lambda=ace_lambda, num_samples=min(lab.num_samples, most))
     lab.note_sampler(model, s)
     if model.total_steps(s) < 4:
         raise UserError("so short a run has no early and late part: use --steps of 4 or more")
@@ -67,7 +72,13 @@ def repetition_of(texts: list[str]) -> list[float]:
     return [metrics.seq_rep(text) for text in texts]
 
 
-@probe("flow", "ACE Figure 1", Panel("along_d", "across_d", series=("ckpt", "run")), flags=ACE)
+@probe(
+    "flow",
+    "ACE Figure 1",
+    Panel("along_d", "across_d", series=("ckpt", "run")),
+    flags=ACE,
+    title="Paths of the estimate",
+)
 def basin(lab: FlowLab, model: Flow) -> Rows:
     """Where do runs travel, with and without ACE, and where do those that repeat end up?
 
@@ -91,7 +102,13 @@ def basin(lab: FlowLab, model: Flow) -> Rows:
             yield {"run": name, "step": step} | in_the_plane(mean)
 
 
-@probe("flow", "ACE Figure 3; Table 17", *panels("fraction", "along_d", "rep_mean"), flags=ACE)
+@probe(
+    "flow",
+    "ACE Figure 3; Table 17",
+    *panels("fraction", "along_d", "rep_mean"),
+    flags=ACE,
+    title="Drift during sampling",
+)
 def drift(lab: FlowLab, model: Flow) -> Rows:
     """Over a run, how far does the estimate move along d, and when does its text repeat?
 
@@ -134,7 +151,8 @@ def loop_jacobian(lab: FlowLab, model: Flow, states: list[State]) -> Callable[[T
 def leading_mode(lab: FlowLab, model: Flow) -> Tensor:
     """Find the Jacobian's leading mode, v1, at 85% of the way, where the basin has formed."""
     step = max(1, int(0.85 * model.total_steps(lab.s)))
-    states = trajectories(lab, model, [step], keep_states=True).states[step]
+    run = trajectories(lab, model, [step], keep_states=True, most=100)  # as in the paper
+    states = run.states[step]
     jacobian = loop_jacobian(lab, model, states)
     modes, _ = estimators.modes(jacobian, model.channels, runtime.seeded(lab.seed))
     return modes[0]
@@ -157,6 +175,7 @@ def residuals(lab: FlowLab, model: Flow, state: State) -> list[float]:
     Panel("fraction", "gap"),
     Panel("along_v1", "final_rep"),
     flags=DIRECTION | {"sweep"},
+    title="The feedback loop's leading mode",
 )
 def spectrum(lab: FlowLab, model: Flow) -> Rows:
     """With the loop frozen at a fraction of the run (--sweep), does one mode lead, and is it d?"""
@@ -238,6 +257,7 @@ def other_estimates(
     "ACE Tables 8, 12; Appendix B",
     Panel("estimate", "cos_to_d"),
     flags=FLOW | {"direction_samples"},
+    title="Other estimates of the direction",
 )
 def anatomy(lab: FlowLab, model: Flow) -> Rows:
     """Is d the same however it is estimated, and what does it encode?"""
@@ -268,6 +288,7 @@ def anatomy(lab: FlowLab, model: Flow) -> Rows:
     Panel("rep_range", "median_gen_ppl"),
     flags=ACE | {"scorer"},
     shown=["n", "scorer"],
+    title="Gen-PPL by seq-rep-4",
 )
 def reward(lab: FlowLab, model: Flow) -> Rows:
     """Does Gen-PPL reward the samples that repeat most?"""
@@ -292,6 +313,7 @@ def reward(lab: FlowLab, model: Flow) -> Rows:
     Panel("ckpt", "non_words", series=()),
     flags=ACE | DATA,
     shown=["n", "with_non_words"],
+    title="Words that do not exist",
 )
 def nonwords(lab: FlowLab, model: Flow) -> Rows:
     """How often does the decoder spell a word that does not exist?"""
@@ -321,6 +343,7 @@ def with_spans(passages: Tensor, sources: Tensor, generator: torch.Generator) ->
     "ours",
     Panel("corpus", "shift", series=("spans",)),
     flags=DATA | {"ckpt", "device", "precision", "seed", "direction", "direction_samples"},
+    title="Repetition in T5's latents",
 )
 def encoder(lab: FlowLab, model: Flow) -> Rows:
     """Does T5's mean latent move the same way whenever a passage repeats itself, and is that d?

@@ -9,7 +9,7 @@ from support import UserError, files
 from support.files import Row
 
 FORMAT = 2  # of NAME.settings.json
-SUFFIXES = (".jsonl", ".png")
+SUFFIXES = (".jsonl", ".csv", ".tex", ".png", ".pdf")
 
 
 def replaced_digests(stem: Path) -> list[str]:

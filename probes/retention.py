@@ -61,23 +61,6 @@ def add_mean(rows: list[Row], column: str, name: str, over_same: tuple[str, ...]
                 row[name] = mean
 
 
-def beside_plain(lab: Lab, rows: list[Row], *keys: str) -> Iterator[tuple[Row, Row]]:
-    """Pair each row of a CTR-Reg model with that of the first model of its loss without CTR-Reg."""
-    models = [model for model in lab.models if isinstance(model, Uniform)]
-    plain_of_loss: dict[str, str] = {}
-    for model in models:
-        if not model.config.ctr_lambda:
-            plain_of_loss.setdefault(model.config.loss, model.name)
-
-    by_name = {(row["ckpt"], *(row[key] for key in keys)): row for row in rows}
-    for model in models:
-        if model.config.ctr_lambda and model.config.loss in plain_of_loss:
-            for (name, *values), row in by_name.items():
-                rival = (plain_of_loss[model.config.loss], *values)
-                if name == model.name and rival in by_name:
-                    yield row, by_name[rival]
-
-
 def readings(model: Uniform, rate: float) -> dict[str, float]:
     """List the noise levels that a network may be told, when a share p of the tokens is corrupted.
 
@@ -96,6 +79,8 @@ def readings(model: Uniform, rate: float) -> dict[str, float]:
     "CTR-Reg Figure 1; Tables 1, 7, 9, 12-16, 18, 20, 21",
     *panels("rate", *ACCURACIES),
     flags=MODEL | DATA | {"eval_size", "sweep", "keep_bonus"},
+    shown=["grand_clean_acc"],
+    title="Accuracy after one greedy step",
 )
 def corruption(lab: UniformLab) -> Rows:
     """In a text of which a share (--sweep) is damaged, are good tokens kept and bad ones mended?"""
@@ -114,19 +99,19 @@ def corruption(lab: UniformLab) -> Rows:
     for column in ACCURACIES:
         add_mean(rows, column, f"mean_{column}", over_same=("ckpt", "told", "corpus"))
         add_mean(rows, column, f"grand_{column}", over_same=("ckpt", "told"))
-    for row, plain in beside_plain(lab, rows, "told", "corpus", "rate"):
-        row["gain_acc"] = row["clean_acc"] - plain["clean_acc"]
-    add_mean([row for row in rows if "gain_acc" in row], "gain_acc", "headline_gain_acc")
     yield from rows
 
 
-def bounds(lab: TokenLab) -> Iterator[tuple[Family, HeldOut, Row]]:
+def bounds(lab: Lab) -> Iterator[tuple[Family, HeldOut, Row]]:
     """Yield each model's bound on each corpus, with the rows that it was measured on.
 
     `bits_over_first` compares a model with the first that had the same rows, under the same noise.
     """
     first_nats: dict[bytes, Tensor] = {}
+    first_names: dict[bytes, str] = {}
     for model in lab.models:
+        if not isinstance(model, Family):  # a flow has no bound
+            continue
         for about, held_out in lab.held_out(model):
             x = held_out.batch.x
             nats = likelihood.held_out_nll(model, held_out, DRAWS, lab.seed, label="the bound")
@@ -136,8 +121,12 @@ def bounds(lab: TokenLab) -> Iterator[tuple[Family, HeldOut, Row]]:
                 difference = likelihood.per_token_and_byte(nats - first_nats[key], held_out)
                 row["bits_over_first"] = difference["bits_per_byte"]
                 row["bits_over_first_ci"] = difference["bits_per_byte_ci"]
+                first = lab.models[0]
+                if first_names[key] == first.name and first.config.seed == model.config.seed:
+                    row["bits_per_byte_diff_ci"] = row["bits_over_first_ci"]  # it is the baseline
             else:
                 first_nats[key] = nats
+                first_names[key] = model.name
             yield model, held_out, row
 
 
@@ -176,16 +165,14 @@ def loss_by_group(lab: Lab, model: Uniform, texts: Tensor) -> Rows:
     "CTR-Reg Figures 5, 8; Tables 3-6",
     Panel("noise", "loss", log_y=True, by="group"),
     flags=MODEL | DATA | {"eval_size"},
+    shown=["nelbo_ppl", "bits_per_byte", "mean_ppl"],
+    title="What the loss charges for each kind of token",
 )
 def nelbo(lab: TokenLab) -> Rows:
     """What is the validation perplexity, and which mistakes does the loss charge for?"""
     results = list(bounds(lab))
     totals = [row for _, _, row in results]
     add_mean(totals, "nelbo_ppl", "mean_ppl", over_same=("ckpt",))
-    for row, plain in beside_plain(lab, totals, "corpus"):
-        for column in "nelbo_ppl", "mean_ppl":
-            if column in row:
-                row[f"{column}_change"] = row[column] / plain[column] - 1
     yield from totals
 
     for model, held_out, total in results:
@@ -196,7 +183,13 @@ def nelbo(lab: TokenLab) -> Rows:
                 yield {"ckpt": model.name, "corpus": total["corpus"]} | row
 
 
-@probe("", "CTR-Reg Table 2", *panels("alpha_t", "keep", "adopt", "other"), flags={"sweep"})
+@probe(
+    "",
+    "CTR-Reg Table 2",
+    *panels("alpha_t", "keep", "adopt", "other"),
+    flags={"sweep"},
+    title="One ancestral step at a wrong token",
+)
 def transitions(lab: Lab) -> Rows:
     """At alpha_t (--sweep), how often does one step of 512 change a token that is surely wrong?"""
     logits = torch.full((GPT2_VOCAB,), -torch.inf, dtype=torch.float64)

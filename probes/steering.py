@@ -80,6 +80,7 @@ def variant(
     *panels("run", "rep_mean", "gen_ppl", "non_words"),
     flags=ACE | QUALITY,
     shown=["rep_median", "accept"],
+    title="The effects of ACE",
 )
 def steer(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Plain against steered, and against a random direction: what changes besides repetition?"""
@@ -98,6 +99,7 @@ def steer(lab: FlowLab, model: SelfConditioned) -> Rows:
     "controls for ACE Table 1",
     *panels("run", "rep_mean", "rep_median"),
     flags=ACE | SCORES | {"metrics"},
+    title="ACE beside its controls",
 )
 def controls(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Is it this direction that removes repetition, or would any nudge do?"""
@@ -123,6 +125,7 @@ def controls(lab: FlowLab, model: SelfConditioned) -> Rows:
     *panels("alpha", "rep_mean", "gen_ppl"),
     flags=FLOW | SCORES | {"sweep"},
     shown=["rep_median"],
+    title="Feedback and repetition",
 )
 def strength(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Does more feedback (alpha, --sweep) raise repetition and lower Gen-PPL together?"""
@@ -136,6 +139,7 @@ def strength(lab: FlowLab, model: SelfConditioned) -> Rows:
     *panels("ace_lambda", "rep_mean", "non_words", "gen_ppl"),
     flags=DIRECTION | QUALITY | {"ace_scale", "sweep"},
     shown=["rep_median"],
+    title="ACE by dose",
 )
 def window(lab: FlowLab, model: SelfConditioned) -> Rows:
     """Which doses (--sweep) remove repetition without breaking words?"""
@@ -150,6 +154,7 @@ def window(lab: FlowLab, model: SelfConditioned) -> Rows:
     *panels("direction", "rep_mean", "gen_ppl"),
     flags=ACE | SCORES | {"sweep"},
     shown=["rep_median"],
+    title="Ways to find the direction",
 )
 def directions(lab: FlowLab, model: Flow) -> Rows:
     """Does another estimator, a placebo, or projection (its beta is --sweep) do as well?"""
@@ -180,6 +185,7 @@ def directions(lab: FlowLab, model: Flow) -> Rows:
     *panels("direction", "rep_mean", "gen_ppl"),
     flags=ACE | SCORES,
     shown=["rep_median"],
+    title="Searching for a better direction",
 )
 def search(lab: FlowLab, model: Flow) -> Rows:
     """Can a black-box search find a better direction than d?"""
@@ -233,6 +239,7 @@ def until_enough_are_clean(lab: FlowLab, model: Flow, name: str, value: float) -
     *panels("method", "passes_per_clean", "clean_ppl"),
     flags=ACE | SCORES,
     shown=["accept", "bar"],
+    title="The cost of an accepted text",
 )
 def clean(lab: FlowLab, model: Flow) -> Rows:
     """What does one sample under the human bar cost, with ACE and with each alternative?"""
@@ -263,6 +270,7 @@ def clean(lab: FlowLab, model: Flow) -> Rows:
     Panel("setting", "rep_mean", series=("ckpt", "direction")),
     flags=ACE | SCORES,
     shown=["rep_median", "clean_ppl"],
+    title="One direction in other settings",
 )
 def transfer(lab: FlowLab, model: Flow) -> Rows:
     """Does the first checkpoint's d work under other settings, seeds and checkpoints?"""

@@ -9,11 +9,10 @@ import metrics
 from config import UniformSamplerConfig
 from families import Family, Sample
 from families.uniform import Uniform
-from probes import MODEL, REAL, SCORES, TAIL, TOKENS, Panel, Row, Rows, answers, panels, probe
+from probes import MODEL, REAL, SCORES, TAIL, Panel, Row, Rows, answers, panels, probe
 from probes.judge import require_mauve_size
 from probes.lab import UniformLab
-from probes.retention import TokenLab, bounds
-from support import UserError
+from probes.retention import TokenLab
 from support.flags import Flags
 from support.text.prompts import BLANK
 
@@ -44,6 +43,7 @@ def mean_passes(samples: list[Sample]) -> float:
     "CTR-Reg Figure 2",
     Panel("greedy_step", "changed"),
     flags=TAIL | {"steps", "greedy_steps"},
+    title="Changes at each greedy step",
 )
 def churn(lab: UniformLab) -> Rows:
     """How many tokens does each greedy step change? --greedy_steps, or 20, are added to --steps."""
@@ -60,8 +60,10 @@ def churn(lab: UniformLab) -> Rows:
 @probe(
     "uniform",
     "CTR-Reg Figures 4, 6; Tables 8, 10, 19",
-    Panel("entropy", "gen_ppl", log_y=True),
+    Panel("entropy", "gen_ppl", log_y=True, label="greedy_steps"),
     flags=SWEPT | {"steps"},
+    shown=["entropy"],
+    title="Gen-PPL and entropy, by greedy steps",
 )
 def frontier(lab: UniformLab) -> Rows:
     """In a fixed budget, what do more greedy steps (--sweep) trade between Gen-PPL and entropy?"""
@@ -102,6 +104,7 @@ def budgets_of(lab: TokenLab, model: Family, bonus: float) -> list[Flags]:
     Panel("passes", "gen_ppl", log_x=True),
     Panel("passes", "entropy", log_x=True),
     flags=SWEPT | {"greedy_steps", "order", "entropy_bound", "sources", "source_column"},
+    title="Quality against network passes",
 )
 def budgets(lab: TokenLab) -> Rows:
     """What does a larger budget of steps (--sweep) buy, for the network passes that it takes?
@@ -109,12 +112,7 @@ def budgets(lab: TokenLab) -> Rows:
     With --sources, quality is exact match. Otherwise it is Gen-PPL beside entropy, and a
     uniform-state model ends with three greedy steps, as in the paper.
     """
-    has_sources = "sources" in lab.flags
-    if any(bool(model.config.source_column) != has_sources for model in lab.models):
-        raise UserError(
-            "give --sources with models that were trained on pairs, and only with those"
-        )
-
+    has_sources = answers.has_sources(lab)
     for name, model, bonus in lab.with_bonus():
         if has_sources:
             pairs = answers.test_pairs(lab, model)
@@ -139,6 +137,7 @@ def budgets(lab: TokenLab) -> Rows:
     "CTR-Reg Figure 3; Table 17",
     *panels("greedy_steps", "mauve", "entropy"),
     flags=SWEPT | {"steps"},
+    title="Closeness to real text",
 )
 def mauve(lab: UniformLab) -> Rows:
     """Do greedy steps (--sweep), added to --steps, bring the samples closer to real text?"""
@@ -158,6 +157,7 @@ def mauve(lab: UniformLab) -> Rows:
     "ours",
     Panel("entropy", "gen_ppl", series=("method",), log_y=True, by="ckpt"),
     flags=MODEL | SCORES | {"num_samples", "steps"},
+    title="Samplers at equal passes",
 )
 def samplers(lab: UniformLab, model: Uniform) -> Rows:
     """At equal passes, which sampler gives the likeliest text for its entropy?"""
@@ -179,20 +179,3 @@ def samplers(lab: UniformLab, model: Uniform) -> Rows:
         setting = " ".join(f"{name}={value}" for name, value in flags.items())
         yield {"method": method, "setting": setting} | lab.score(model, lab.samples(model, **flags))
     yield {"method": REAL, "setting": ""} | lab.score(model, lab.real(model))
-
-
-@probe(
-    "nll",
-    "ours",
-    Panel("ckpt", "bits_per_byte", series=()),
-    Panel("ckpt", "gen_ppl", series=()),
-    flags=TOKENS | SCORES | {"eval_size", "order", "entropy_bound"},
-)
-def compare(lab: TokenLab) -> Rows:
-    """How do families compare in likelihood, in their text, and in what a text costs?"""
-    if any(model.config.source_column for model in lab.models):
-        raise UserError("to compare models of pairs, use the probe task or budgets")
-    for model, _, row in bounds(lab):
-        samples = lab.samples(model)
-        yield row | lab.score(model, samples) | {"passes": mean_passes(samples)}
-    yield lab.reference()

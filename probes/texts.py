@@ -33,6 +33,7 @@ def gpt2_tokens(text: str) -> list[int]:
     *panels("texts", "rep_mean", "accept", "entropy", "gen_ppl"),
     flags=QUALITY | {"texts", "device", "precision"},
     shown=["n", "skipped", "bar", "rep_median", "rep_p95"],
+    title="Texts compared",
 )
 def score(lab: Lab) -> Rows:
     """How repetitive, varied and fluent are the texts in --texts?
@@ -134,7 +135,13 @@ def figures(lab: Lab, texts: list[str], own_tokens: list[list[int]], bar: Row) -
     return row | lab.judge.quality(texts, lab.judge.extras)
 
 
-@probe("", "a health check", *panels("step", *TRAINING, *VALIDATION), flags={"ckpt"})
+@probe(
+    "",
+    "a health check",
+    *panels("step", *TRAINING, *VALIDATION),
+    flags={"ckpt"},
+    title="Training curves",
+)
 def curves(lab: Lab) -> Rows:
     """Are these training runs healthy?"""
     runs = corpus.split_names(lab.options.ckpt) or sources.local_runs()

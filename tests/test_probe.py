@@ -40,7 +40,9 @@ def test_every_probe_writes_its_rows_settings_and_figure(
     assert "NaN" not in Path(f"{name}.jsonl").read_text()
     assert json.loads(Path(f"{name}.settings.json").read_text())["probe"] == name
     assert Path(f"{name}.png").read_bytes().startswith(b"\x89PNG")
-    assert panels[0].y in capsys.readouterr().out
+    assert Path(f"{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert len(PROBES[name].title) < 50
+    assert name == "curves" or panels[0].y in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("suffix", [*results.SUFFIXES, ".settings.json"])
