@@ -73,12 +73,17 @@ def settings_of(stored: Checkpoint, name: str) -> Config:
     return family.Settings(**known)
 
 
+def is_implied(name: str, family: type[Model], flags: Flags, pretrained: bool = False) -> bool:
+    """Tell whether a flag changes nothing, as the preset and the others give its value."""
+    others = {key: value for key, value in flags.items() if key != name}
+    return family.settings(others, pretrained) == family.settings(flags, pretrained)
+
+
 def forks_behind(config: Config, fork_flag: str) -> list[Fork]:
     """List the user's files that define a model, whether --fork gave them or a script did."""
     family = of(vars(config))
-    tables = uniform.LOSSES, uniform.SCHEDULES
-    parts = [*family.__mro__, family.Settings, *(table.get(config.loss) for table in tables)]
-    return forks.behind(fork_flag, parts)
+    functions = uniform.LOSSES.get(config.loss), uniform.SCHEDULES.get(config.loss)
+    return forks.behind(fork_flag, [*family.__mro__, family.Settings, *functions])
 
 
 def schedule_values(model: Model) -> list[float]:

@@ -211,15 +211,13 @@ def choices_in_file(file: str, given: Flags) -> Flags:
     # flag as it would in a new run: --loss=sedd, for one, must not keep DUO's recipe.
     source = choices.get("init_from")
     pretrained = bool(source and sources.load(source).backbone)
-    whole = family.settings(choices, pretrained)
     for name in reversed(list(choices)):
-        fewer = {key: value for key, value in choices.items() if key != name}
         is_recipe = name in family.Settings.marked("fresh") - set(DATA_SETTINGS)
-        if is_recipe and family.settings(fewer, pretrained) == whole:
-            choices = fewer
+        if is_recipe and families.is_implied(name, family, choices, pretrained):
+            del choices[name]
 
     # A tokenizer of the run's own has its size counted again, since --data may be new.
-    if whole.tokenizer != "gpt2" and not source:
+    if choices.get("tokenizer", "gpt2") != "gpt2" and not source:
         choices.pop("vocab_size", None)
     return choices
 
@@ -234,9 +232,7 @@ def folder_name(family: type[Model], flags: Flags, config: Config) -> str:
     short = [config.preset, config.loss]
     for name in sorted(flags.keys() - unnamed):
         value = flags[name]
-        others = {key: other for key, other in flags.items() if key != name}
-        without_it = asdict(family.settings(bare | others))
-        if value != plain[name] or value != without_it[name]:
+        if value != plain[name] or not families.is_implied(name, family, bare | flags):
             exact.append(f"{name}={value}")
             short.append(f"{name}={Path(value).stem if isinstance(value, str) else value}")
 

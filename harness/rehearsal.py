@@ -35,42 +35,31 @@ def fitted(
     """Find settings under which a step runs here, and return them with the run's duration."""
     config = replace(asked)
     if asked.compile is None:
-        config.compile = device.type == "cuda"
+        config.compile = device.type == "cuda" and runtime.can_compile(device)
     if device.type == "cpu":
         config.micro_batch = min(config.micro_batch, math.ceil(MOST_CPU_TOKENS / config.length))
     if config.compile:
         say("compiling the training step, which can take a few minutes")
 
+    # Halve the rows at once until they fit. Under torchrun, all processes keep to the same number.
     while True:
-        lacks_memory = lacks_compiler = False
-        cause = "in another process"
         try:
             seconds = step_seconds(config, start, device, compute_gradients)
         except Exception as error:
-            lacks_memory = cli.is_out_of_memory(error)
-            lacks_compiler = not lacks_memory and cli.is_compiler_failure(error)
-            if not lacks_memory and not lacks_compiler:
+            if not cli.is_out_of_memory(error):
                 raise
-            cause = str(error).strip().partition("\n")[0][:200]
+            seconds = math.inf
         gc.collect()
         torch.cuda.empty_cache()
-
-        # Under torchrun, trouble in any one process changes the settings of all.
-        if runtime.agreed(lacks_compiler, device):
-            if asked.compile or not config.compile:
-                raise UserError(f"no compiler for this run ({cause}): drop --compile")
-            config.compile = False
-            say(f"torch.compile does not work here, so the run is eager and slower ({cause})")
-        elif runtime.agreed(lacks_memory, device):
-            rows = min(config.micro_batch, config.batch_size // WORLD)
-            if rows == 1:
-                raise UserError(f"no memory for this run ({cause}): lower --length or --width")
-            config.micro_batch = rows // 2
-            say(f"{rows} rows at once do not fit: trying --micro_batch={config.micro_batch}")
-        else:
+        seconds = runtime.agreed(seconds, device)
+        if seconds < math.inf:
             break
+        rows = min(config.micro_batch, config.batch_size // WORLD)
+        if rows == 1:
+            raise UserError("no memory for this run: lower --length or --width")
+        config.micro_batch = rows // 2
+        say(f"{rows} rows at once do not fit: trying --micro_batch={config.micro_batch}")
 
-    seconds = runtime.agreed(seconds, device)
     speed = config.batch_size * config.length / seconds
     duration = timedelta(seconds=round(seconds * (config.max_steps - start.step)))
     say(f"{speed:,.0f} tokens/s, so the steps will take about {duration}")

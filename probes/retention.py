@@ -103,30 +103,28 @@ def corruption(lab: UniformLab) -> Rows:
 
 
 def bounds(lab: Lab) -> Iterator[tuple[Family, HeldOut, Row]]:
-    """Yield each model's bound on each corpus, with the rows that it was measured on.
+    """Yield each token model's bound on each corpus, with the rows that it was measured on.
 
-    `bits_over_first` compares a model with the first that had the same rows, under the same noise.
+    `bits_over_first` compares a model with the first, if that had the same rows and so the same
+    noise. Where the first is its baseline, that also gives their difference an interval.
     """
+    first = lab.models[0]
     first_nats: dict[bytes, Tensor] = {}
-    first_names: dict[bytes, str] = {}
     for model in lab.models:
         if not isinstance(model, Family):  # a flow has no bound
             continue
         for about, held_out in lab.held_out(model):
-            x = held_out.batch.x
             nats = likelihood.held_out_nll(model, held_out, DRAWS, lab.seed, label="the bound")
             row = {"ckpt": model.name} | about | likelihood.per_token_and_byte(nats, held_out)
-            key = x.numpy().tobytes()
-            if key in first_nats:
+            key = held_out.batch.x.numpy().tobytes()
+            if model is first:
+                first_nats[key] = nats
+            elif key in first_nats:
                 difference = likelihood.per_token_and_byte(nats - first_nats[key], held_out)
                 row["bits_over_first"] = difference["bits_per_byte"]
                 row["bits_over_first_ci"] = difference["bits_per_byte_ci"]
-                first = lab.models[0]
-                if first_names[key] == first.name and first.config.seed == model.config.seed:
-                    row["bits_per_byte_diff_ci"] = row["bits_over_first_ci"]  # it is the baseline
-            else:
-                first_nats[key] = nats
-                first_names[key] = model.name
+                if model.config.seed == first.config.seed:
+                    row["bits_per_byte_diff_ci"] = difference["bits_per_byte_ci"]
             yield model, held_out, row
 
 

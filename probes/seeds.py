@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+import families
 from families import Model
 from probes import Row
 from support.flags import Flags
@@ -25,7 +26,8 @@ def recipe_of(model: Model) -> Flags:
     """Return the settings that shaped a model's weights, apart from its seed."""
     config = model.config
     harmless = config.marked("free") - {"max_steps", "lr_decay", "data", "val_data", "precision"}
-    return {name: value for name, value in vars(config).items() if name not in {*harmless, "seed"}}
+    harmless.add("seed")
+    return {name: value for name, value in vars(config).items() if name not in harmless}
 
 
 def origin_of(model: Model) -> Flags:
@@ -42,10 +44,9 @@ def origin_of(model: Model) -> Flags:
 def chosen_flags(model: Model) -> set[str]:
     """Find the settings that somebody chose: those that do not follow from the rest."""
     recipe = recipe_of(model)
-    chosen = set()
-    for name in recipe.keys() - {"loss", "preset"}:
-        others = {key: value for key, value in recipe.items() if key != name}
-        if vars(model.settings(others, bool(model.stored.backbone)))[name] != recipe[name]:
+    chosen = {"loss", "preset"}
+    for name in recipe.keys() - chosen:
+        if not families.is_implied(name, type(model), recipe, bool(model.stored.backbone)):
             chosen.add(name)
     return chosen
 
@@ -64,7 +65,7 @@ def spelled(flags: Flags, names: Collection[str]) -> list[str]:
 def names_of(models: list[Model]) -> list[str]:
     """Name one model of each group after the flags that set it apart from the others."""
     recipes = [recipe_of(model) for model in models]
-    chosen = [chosen_flags(model) | {"loss", "preset"} for model in models]
+    chosen = [chosen_flags(model) for model in models]
     telling = set()
     for name in set().union(*chosen):
         # A flag that another family lacks tells them apart only where it was chosen.

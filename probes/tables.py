@@ -94,8 +94,10 @@ def frames(rows: list[Row], shown: Collection[str]) -> list[tuple[str, pandas.Da
         tables.append((caption, frame_of(members, columns)))
 
         compared = [row for row in members if row.get("paired_seeds")]
-        differences = [f"{column}_diff" for column in columns if column in shown]
-        differences = [name for name in differences if any(name in row for row in compared)]
+        differences = []
+        for column in columns:
+            if column in shown and any(f"{column}_diff" in row for row in compared):
+                differences.append(f"{column}_diff")
         if differences:
             naming = [column for column in columns if column in {"ckpt", *NAMING}]
             seeds = ["paired_seeds"] if has_seeds else []

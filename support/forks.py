@@ -22,7 +22,8 @@ class Fork(TypedDict):
 
 
 def paths_in(flag: object) -> list[Path]:
-    return [Path(name).expanduser().resolve() for name in str(flag or "").split(",") if name]
+    names = str(flag).split(",") if flag else []
+    return [Path(name).expanduser().resolve() for name in names]
 
 
 def run(flag: object) -> None:

@@ -278,16 +278,16 @@ def test_what_is_cheap_to_check_is_refused_before_any_step(flags, cause, monkeyp
 
 
 def test_without_a_compiler_the_run_is_eager_unless_told(monkeypatch):
-    def seconds(c, *_):
-        if c.compile:
-            raise RuntimeError("Failed to find C compiler")
-        return 1.0
+    def compiled(function):
+        raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(rehearsal, "step_seconds", seconds)
+    monkeypatch.setattr(runtime, "compiled", compiled)
+    monkeypatch.setattr(runtime, "can_compile", runtime.can_compile.__wrapped__)
+    monkeypatch.setattr(rehearsal, "step_seconds", lambda *_: 1.0)
     card, start = torch.device("cuda"), checkpoint.Checkpoint({})
-    assert rehearsal.fitted(config.Config(), start, card, None)[0].compile is False
-    with pytest.raises(ValueError, match="drop --compile"):
-        rehearsal.fitted(config.Config(compile=True), start, card, None)
+    for asked in None, True:
+        fitted, _ = rehearsal.fitted(config.Config(compile=asked), start, card, None)
+        assert fitted.compile is bool(asked)
 
 
 @pytest.mark.parametrize(("given", "taken"), [({}, "tiny"), ({"preset": "paper"}, "paper")])
