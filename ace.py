@@ -6,7 +6,8 @@ Nothing here knows a network or a direction of time: any sampler with a feedback
 Equation numbers are those of "Low Perplexity is Repetition: A One-Dimensional Self-Conditioning
 Attractor in Continuous Diffusion LMs".
 
-Shapes: an estimate x_hat is (B, L, C), pooled feedback is (N, C) for N samples, and d is (C,).
+Shapes: x_hat (B, L, C) is the network's estimate of each token's clean vector, which it reads again
+at its next step. Pooled feedback is (N, C) for N samples, and d is (C,).
 """
 
 from collections.abc import Callable, Iterable
@@ -22,7 +23,7 @@ def position_mean(x_hat: Tensor) -> Tensor:
 
 def pool(estimates: Iterable[Tensor]) -> Tensor:
     """A trajectory's mean feedback over positions and steps. The last estimate is never fed."""
-    means = [position_mean(x_hat)[:, 0] for x_hat in estimates]
+    means = [position_mean(x_hat)[:, 0] for x_hat in estimates]  # some may be means already
     if len(means) < 2:
         raise ValueError("nothing is fed back in a single step: use 2 steps or more")
     return torch.stack(means[:-1]).mean(0)

@@ -26,7 +26,7 @@ def penalty(logits: Tensor, x: Tensor, z: Tensor) -> Tensor:
     charged = z == x
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if logits.is_cpu and not torch.compiler.is_compiling() and not charged.any():
-        return logits.new_zeros(x.shape)  # the same result, without a softmax
+        return logits.new_zeros(x.shape)  # this spares a CPU the softmax, if all are corrupted
     rows = logits.reshape(-1, logits.shape[-1])
     cross_entropy = F.cross_entropy(rows, x.flatten(), reduction="none").view(x.shape)
     return torch.where(charged, cross_entropy, 0.0)

@@ -10,9 +10,9 @@ Samples go to standard output, and all else to standard error. Each kind of mode
 own: `python sample.py --ckpt=demo-fables --help` lists the flow's.
 """
 
-# Read this file from the top. `main` loads a model and prints its samples, and `find_direction` is
-# the first half of ACE. The steps from noise to text are the model's `generate`, in
-# families/uniform.py or families/elf.py. The second half of ACE is one line, in `ace.steer`.
+# Read this file from the top. `main` loads a model and prints its samples. ACE has two halves:
+# `find_direction`, which runs once for each model, and the one line of `ace.steer`, which runs at
+# every step. The steps are the model's `generate`, in families/elf.py or families/uniform.py.
 
 import functools
 import os
@@ -74,11 +74,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def steering(model: Model, s: Any) -> flow_sc.Feedback | None:
-    """Make ACE's hook: the sampler then feeds back `x_hat - dose * d`, and not its own x_hat."""
+    """Make ACE's hook, or nothing if --ace_lambda is 0.
+
+    At each step a flow estimates every token's clean vector, x_hat, and at the next it reads that
+    estimate back. Through this hook it reads `x_hat - dose * d` instead.
+    """
     if not isinstance(model, SelfConditioned) or not s.ace_lambda:
         return None
     d = direction(model, s)
-    return ace.steer(d, model.dose(s))
+    dose = model.dose(s)  # --ace_lambda, times a scale that is 1 unless the vectors are smaller
+    return ace.steer(d, dose)
 
 
 def direction(model: SelfConditioned, s: AceSamplerConfig) -> Tensor:
@@ -88,7 +93,8 @@ def direction(model: SelfConditioned, s: AceSamplerConfig) -> Tensor:
     if model.config.source_column:
         raise UserError("a model of pairs has no plain samples to find d from: give --direction")
 
-    found = directions.kept(model, s.direction_samples)  # the demos ship with theirs
+    # The demos ship with their d, so for them this finds it again only if its code was edited.
+    found = directions.kept(model, s.direction_samples)
     if found is None:
         found = find_direction(model, s.direction_samples, s.batch_size)
         checkpoint.save(directions.cache_file(model, s.direction_samples), found)
@@ -104,8 +110,9 @@ def find_direction(model: SelfConditioned, count: int, batch_size: int) -> Direc
     s = model.Sampler(num_samples=count, batch_size=batch_size, seed=ESTIMATION_SEED)
     plain = list(sampling.samples(model, s, label=f"finding ACE's direction from {count} samples"))
 
-    # Take each one's mean feedback (N, C), and how much its text repeats (N,). Then d points from
-    # the mean of those that repeat least to the mean of those that repeat most.
+    # The sampling loop has averaged each one's feedback over its positions and steps. Stack those
+    # (N, C), beside how much each text repeats (N,), and leave out any text that ended early. Then
+    # d points from the mean of those that repeat least to the mean of those that repeat most.
     pooled, repetition = directions.evidence(plain)
     try:
         d = ace.direction(pooled, repetition)

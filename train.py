@@ -37,7 +37,7 @@ from support.cli import say
 from support.text.rows import Batch
 from support.weights.checkpoint import Checkpoint
 
-LOSSES = uniform.LOSSES  # --loss -> a function with one value for each token; you can add yours
+LOSSES = uniform.LOSSES  # --loss -> its function; a fork adds its own here (docs/forking.md)
 SAVE_AFTER = 15 * 60  # the most seconds between two checkpoints
 MAIN_FLAGS = ["loss", "ctr_lambda", "data", "max_steps", "preset", "out_dir", "resume", "init_from"]
 
@@ -195,7 +195,7 @@ def compute_gradients(model: Model, batch: Batch, step: int) -> dict[str, Tensor
     for share, part in runtime.micro_batches(noisy, len(batch.x), config.micro_batch, device):
         # Predict the clean text from the noisy one, and score that. This calls the family's
         # `forward`, which for uniform-state diffusion returns Eq. 9:
-        #     the diffusion loss + ctr_lambda * CTR-Reg's penalty
+        #     the diffusion loss + a weight * CTR-Reg's penalty
         with runtime.training_autocast(model):
             figures = model(part)
         (share * figures["loss"]).backward()

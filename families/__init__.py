@@ -2,7 +2,7 @@
 
     uniform.py, elf.py          the two papers' models; read these first
     masked.py, autoregressive.py, paired.py, langflow.py, plaid.py     other kinds
-    base.py, tokens.py          what every model has, and `Family`, which token models subclass
+    base.py, tokens.py          what every model has, and `Family`, the base of those over tokens
     self_conditioned.py         what ACE needs of a model that feeds its own estimate back
     mending.py                  --repair and --polish, for uniform-state models
 

@@ -1,7 +1,6 @@
 """What every kind of model has: a network, noise, a loss and a sampler.
 
-train.py and sample.py know a model only by these methods. To write a new model over tokens,
-subclass `Family` in tokens.py, which fills in most of them.
+To write a new model over tokens, subclass `Family` in tokens.py, which fills in most of this.
 """
 
 import functools

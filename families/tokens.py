@@ -7,7 +7,7 @@ To add a family, subclass it with a KIND of your own, list it in FAMILIES, and w
     token_nll   each token's share of the likelihood bound, through `each_token`
     generate    the sampler, which starts from `templates`
 
-masked.py is the shortest example. A family written this way also trains on pairs. Wherever a token
+masked.py is the plainest example. A family written this way also trains on pairs. Wherever a token
 is given, as a question's are, z shows it clean and x holds IGNORE, which `head_loss` and
 `each_token` skip. So the network should read z, and x should only be scored.
 """

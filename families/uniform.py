@@ -93,6 +93,8 @@ class Uniform(Family):
         loss = self.diffusion_loss(logits, b)
         total = loss
         if config.ctr_lambda and self.training:
+            # ctr_scale is 1 at the paper's size. With the tiny preset's 8,192 tokens it is 6.1,
+            # which gives --ctr_lambda the effect that it has among the paper's 50,257.
             ctr_lambda: float | Tensor = config.ctr_lambda * config.ctr_scale
             if config.ctr_gate:
                 ctr_lambda = ctr_lambda * ctr_reg.gate(b.t)
@@ -134,7 +136,7 @@ class Uniform(Family):
             ids, weights = curriculum.corrupt(x, column(gamma)[:, 0], K, generator)
             z = ids[..., 0]
         else:
-            if self.training and config.time_bell:
+            if self.training and config.time_bell:  # the tiny preset favours middling noise
                 t = usdm.bell(t, config.time_bell)
             alpha, dalpha = self.schedule(t)
             z = usdm.corrupt(x, column(alpha), K, generator)
@@ -145,9 +147,11 @@ class Uniform(Family):
     def forward(self, batch: Noisy) -> dict[str, Tensor]:
         """Predict the clean tokens from the noisy ones, and return the mean of `token_loss`."""
         features = self.features_of(batch)
-        # `head_loss` turns features into logits a chunk at a time, and calls `token_loss`.
         tokens = Tokens(batch.x, batch.z, batch.alpha, batch.dalpha, batch.t)
         weight = self.position_weights(batch)
+
+        # This is (weight * self.token_loss(self.net.head(features), *tokens)).sum(-1). The function
+        # behind it, in support/head.py, only saves memory, by making a few logits at a time.
         loss, ctr = self.head_loss(self.token_loss, features, *tokens, weight=weight)
         return {"loss": loss, "ctr": ctr}
 
@@ -162,7 +166,7 @@ class Uniform(Family):
         """Weight the positions so that the sum of their losses is the batch's mean.
 
         A CPU spends most of a step on logits, and clean positions carry little gradient. So it
-        scores only one of them in --clean_stride, at that many times the weight.
+        scores only one of them in --clean_stride (2 in the tiny preset), at that times the weight.
         """
         weight = torch.ones_like(batch.x) / batch.x.numel()
         stride = self.config.clean_stride

@@ -33,7 +33,7 @@ def samples(
     runtime.require_memory(bytes_needed, "a batch", "lower --batch_size")
     batches = [range(first, min(first + size, count)) for first in range(start, count, size)]
     bar = cli.progress(None, label, total=len(batches) * model.total_steps(s), unit="step")
-    rows_read: list[int] = []  # by each pass of the network over the batch in hand
+    rows_read: list[int] = []  # by each network pass; the probes report a text's cost from it
 
     def count_pass(net: object, inputs: tuple[Tensor, ...]) -> None:
         rows_read.append(len(inputs[0]))
@@ -46,7 +46,7 @@ def samples(
             means = []
 
             with model.net.register_forward_pre_hook(count_pass):
-                # Walk from noise to text. Of each step's feedback, ACE needs only the mean.
+                # Walk from noise to text. Of each step's feedback, state.p, ACE needs the mean.
                 for state in model.generate(s, indices, feedback):
                     if isinstance(state, flow_sc.State):
                         means.append(ace.position_mean(state.p))
