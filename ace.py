@@ -22,8 +22,11 @@ def position_mean(x_hat: Tensor) -> Tensor:
 
 
 def pool(estimates: Iterable[Tensor]) -> Tensor:
-    """A trajectory's mean feedback over positions and steps. The last estimate is never fed."""
-    means = [position_mean(x_hat)[:, 0] for x_hat in estimates]  # some may be means already
+    """A trajectory's mean feedback over positions and steps. The last estimate is never fed.
+
+    To save memory, the sampling loop gives this each estimate's `position_mean` in its place.
+    """
+    means = [position_mean(x_hat)[:, 0] for x_hat in estimates]
     if len(means) < 2:
         raise ValueError("nothing is fed back in a single step: use 2 steps or more")
     return torch.stack(means[:-1]).mean(0)
@@ -50,10 +53,8 @@ def direction(pooled: Tensor, repetition: Tensor, share: float = 1 / 3) -> Tenso
 def steer(d: Tensor, ace_lambda: float) -> Callable[[Tensor], Tensor]:
     """Algorithm 1's subtraction, as a feedback hook: the same dose at every position and step.
 
-    For a dose that changes over time, import flow_sc here and return a `flow_sc.Timed` instead.
-    The dose below fades as the sampler's time t goes from 0 to 1. Most sampling steps have a small
-    t, so it stays strong until the last few:
-        flow_sc.Timed(lambda x_hat, t, step: x_hat - (1 - t) * ace_lambda * d)
+    The sampler passes each estimate through the hook, and feeds back what it returns. For a dose
+    that changes over time, see `flow_sc.Timed`.
     """
     return lambda x_hat: x_hat - ace_lambda * d
 

@@ -1,16 +1,17 @@
 """CTR-Reg: one extra loss term that teaches uniform-state diffusion to keep correct tokens.
 
-The usual loss is minimised by predicting each token from the *other* positions alone, because a
-sampling step (`usdm.posterior`) adds the evidence of the token on display afterwards ("Uniform
-Diffusion Models Revisited", Gourevitch et al.). An argmax step skips that, and so overwrites right
-tokens. The cure is cross-entropy where noise left a token alone. Training minimises (Eq. 9)
+Noise swaps some of a text's tokens for random ones, and a network guesses the originals. The usual
+loss teaches it to guess each token from the *other* positions alone ("Uniform Diffusion Models
+Revisited", Gourevitch et al.). Sampling ends with steps that take its best guess everywhere, and so
+overwrites tokens that were right. The cure is cross-entropy wherever noise left a token alone.
+Training minimises (Eq. 9)
 
     loss + ctr_lambda * penalty
 
-The penalty is Eq. 8. Its effect depends on ctr_lambda times K, the size of the vocabulary, so a
-small preset multiplies it by --ctr_scale. SEDD gives scores, which are ratios of probabilities, and
-takes Eq. 11, whose optimum does not depend on K. Equation numbers are those of "Know When to Hold
-'em: Correct-Token Retention in Uniform-State Diffusion Language Models".
+The penalty is Eq. 8. Its effect depends on ctr_lambda times K, the size of the vocabulary, so
+the tiny and small presets multiply it by --ctr_scale. SEDD gives scores, which are ratios of
+probabilities, and takes Eq. 11, whose optimum does not depend on K. Equation numbers are those of
+"Know When to Hold 'em: Correct-Token Retention in Uniform-State Diffusion Language Models".
 
 Time runs from t = 0 (clean) to t = 1 (noise).
 Shapes: logits (..., K), clean tokens x (...), noisy tokens z (...) -> one value per token (...).
@@ -22,7 +23,7 @@ from torch import Tensor
 
 
 def penalty(logits: Tensor, x: Tensor, z: Tensor) -> Tensor:
-    """Eq. 8: -log x_theta[x] where z = x. A redraw that happens to land on x counts too."""
+    """Eq. 8: the cross-entropy of x, where z = x. A redraw that happens to land on x counts too."""
     charged = z == x
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if logits.is_cpu and not torch.compiler.is_compiling() and not charged.any():

@@ -186,7 +186,7 @@ def sample(
             t = a * t
         x_hat, _ = net(z, p, t.flatten(), scale, denoising)  # Eq. 1: the feedback p enters here
         z = z + (t_next - t) * (x_hat - z) / (1 - t).clamp(min=MIN_GAP)
-        p = fed_back(feedback, x_hat, t, step)  # z above always moves by the untouched x_hat
+        p = fed_back(feedback, x_hat, t, step)  # ACE acts here; z moved by the untouched x_hat
         yield State(t_next.flatten(), z, x_hat, p)
 
 

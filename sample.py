@@ -12,7 +12,7 @@ own: `python sample.py --ckpt=demo-fables --help` lists the flow's.
 
 # Read this file from the top. `main` loads a model and prints its samples. ACE has two halves:
 # `find_direction`, which runs once for each model, and the one line of `ace.steer`, which runs at
-# every step. The steps are the model's `generate`, in families/elf.py or families/uniform.py.
+# every step. The loop over a flow's steps is `flow_sc.sample`, which families/elf.py sets up.
 
 import functools
 import os
@@ -82,7 +82,7 @@ def steering(model: Model, s: Any) -> flow_sc.Feedback | None:
     if not isinstance(model, SelfConditioned) or not s.ace_lambda:
         return None
     d = direction(model, s)
-    dose = model.dose(s)  # --ace_lambda, times a scale that is 1 unless the vectors are smaller
+    dose = model.dose(s)  # --ace_lambda itself, except in a small flow with --encoder=table
     return ace.steer(d, dose)
 
 
@@ -93,7 +93,8 @@ def direction(model: SelfConditioned, s: AceSamplerConfig) -> Tensor:
     if model.config.source_column:
         raise UserError("a model of pairs has no plain samples to find d from: give --direction")
 
-    # The demos ship with their d, so for them this finds it again only if its code was edited.
+    # Look for a d that was found before, as the demos' were. That first runs each stage on made-up
+    # numbers, to notice an edit to the code. To watch d being found, give --direction_samples=100.
     found = directions.kept(model, s.direction_samples)
     if found is None:
         found = find_direction(model, s.direction_samples, s.batch_size)
@@ -111,8 +112,8 @@ def find_direction(model: SelfConditioned, count: int, batch_size: int) -> Direc
     plain = list(sampling.samples(model, s, label=f"finding ACE's direction from {count} samples"))
 
     # The sampling loop has averaged each one's feedback over its positions and steps. Stack those
-    # (N, C), beside how much each text repeats (N,), and leave out any text that ended early. Then
-    # d points from the mean of those that repeat least to the mean of those that repeat most.
+    # (N, C), beside each text's share of repeated four-word phrases (N,), without any text that
+    # ended early. Then d points from the third that repeat least to the third that repeat most.
     pooled, repetition = directions.evidence(plain)
     try:
         d = ace.direction(pooled, repetition)

@@ -51,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags.print_help(__doc__, plan.settings_for_help(given), first=MAIN_FLAGS)
         return
 
-    # 1. The settings. `asked` is the preset in config.py, with the flags laid over it. `start` is
-    # the checkpoint to go on from; in a run from scratch, it has no weights.
+    # 1. The settings. `asked` is a preset from config.py, TINY on a laptop and PAPER with CUDA,
+    # with the flags laid over it. `start` is the checkpoint to go on from; a new run's is empty.
     asked, start = plan.planned(given)
     device = runtime.pick_device(asked.device)
     rehearsal.announce(asked, start, device)
@@ -134,7 +134,7 @@ def train(config: Config, asked: Config, start: Checkpoint, device: torch.device
             figures = compute_gradients(model, batch, step)
             runtime.sum_over_processes(model, figures)  # this does nothing without torchrun
 
-            # Clip the gradient, and update the weights and their moving average.
+            # Clip the gradient, update the weights and clear it, and then move the average.
             figures["grad_norm"] = torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip)
             lr_scale = optim.lr_scale(step, config.warmup_steps, config.max_steps, config.lr_decay)
             with runtime.training_autocast(model):  # for Muon's matrix products

@@ -123,7 +123,7 @@ class Flow(SelfConditioned):
         self, s: SamplerFlags, indices: range, feedback: flow_sc.Feedback | None = None
     ) -> Iterator[flow_sc.State]:
         """Start from noise, and yield the state after each step. `feedback` is ACE's hook."""
-        return self.integrate(self.infer, s, indices, feedback)
+        return self.integrate(self.infer, s, indices, feedback)  # infer is net, without gradients
 
     def integrate(
         self,

@@ -131,7 +131,7 @@ class Uniform(Family):
 
         ids = weights = None
         if self.training and config.curriculum and step < config.curriculum_steps:
-            # DUO starts training on softer noise, which has a schedule of its own.
+            # In the paper's preset, DUO starts on softer noise, which has a schedule of its own.
             gamma, alpha, dalpha = curriculum.schedule(t, K)
             ids, weights = curriculum.corrupt(x, column(gamma)[:, 0], K, generator)
             z = ids[..., 0]
@@ -156,7 +156,11 @@ class Uniform(Family):
         return {"loss": loss, "ctr": ctr}
 
     def features_of(self, batch: Noisy) -> Tensor:
-        """Run the network on the noisy tokens. It is told how noisy they are, as -log alpha."""
+        """Run the network on the noisy tokens. It is told how noisy they are, as -log alpha.
+
+        `self.net` is model.py's DiT, a transformer. It returns features (B, L, width), which its
+        last layer, `self.net.head`, turns into logits.
+        """
         sigma = -batch.alpha[:, 0].log()
         if batch.blend_ids is None:
             return self.net(batch.z, sigma)

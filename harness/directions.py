@@ -1,4 +1,4 @@
-"""Keep ACE's direction d, which is slow to find, and know when a kept one is out of date.
+"""Around ACE's direction d: the evidence that it is found from, and keeping it once it is found.
 
 sample.py finds d. It is then kept in an export or in out/cache/, with a fingerprint: the results of
 each stage of the finding on a small fixed case. An edit to any stage changes those.
