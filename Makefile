@@ -12,9 +12,9 @@ demo: .venv/core
 test: .venv/dev
 	$(BIN)/python -m pytest -n 2
 
-# Adds what is slow or downloads a model.
+# Adds what is slow or downloads a model. ONLY may give a marker expression, as pytest's -m does.
 test-all: .venv/dev
-	$(BIN)/python -m pytest -n 2 --dist=worksteal -m ""
+	$(BIN)/python -m pytest -n 2 --dist=worksteal -m "$(ONLY)"
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -166,7 +166,6 @@ def pictures(title: str, rows: list[Row], panels: Sequence[Panel]) -> dict[str, 
     """Draw the panels that have data, and return the figure as a PNG and as a PDF."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
 
     plots: dict[tuple[Panel, object], list[Row]] = {}
     for panel in panels:
@@ -199,7 +198,7 @@ def pictures(title: str, rows: list[Row], panels: Sequence[Panel]) -> dict[str, 
             columns = {axes.xaxis: panel.x, axes.yaxis: panel.y}
         for axis, column in columns.items():
             if is_share(column):
-                axis.set_major_formatter(PercentFormatter(1))
+                axis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):g}%")
         handles, labels = axes.get_legend_handles_labels()
         legend.update(zip(labels, handles))
 

@@ -99,7 +99,7 @@ def corruption(lab: UniformLab) -> Rows:
     for column in ACCURACIES:
         add_mean(rows, column, f"mean_{column}", over_same=("ckpt", "told", "corpus"))
         add_mean(rows, column, f"grand_{column}", over_same=("ckpt", "told"))
-    yield from rows
+    yield from sorted(rows, key=lambda row: row["told"] != TRUE_LEVEL)
 
 
 def bounds(lab: Lab) -> Iterator[tuple[Family, HeldOut, Row]]:

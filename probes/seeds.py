@@ -166,7 +166,7 @@ def grouped(rows: list[Row], keys: Collection[str]) -> list[Row]:
                 continue
             values = [member[column] for member in members if member.get(column) is not None]
             if column.endswith("_diff"):
-                row["paired_seeds"] = len(values)
+                row["paired_seeds"] = max(len(values), row.get("paired_seeds", 0))
             row[column] = values[0] if values else None
             is_a_figure = column not in keys and isinstance(row[column], float)
             is_a_count = isinstance(row[column], int) and len(set(values)) > 1

@@ -1,5 +1,8 @@
 #!/usr/bin/env bash
 # The tables and figures of the ACE paper, on the released ELF-B, M and L.
+# docs/differences.md lists where Tables 3, 5 and 8 depart from the paper.
+# Cost: about 20 H100-hours for ELF, most of it in `clean`, and about 70 more for Plaid. Both are
+# estimates from ELF-B's measured sampling step, scaled by the models' sizes.
 set -euo pipefail
 B=embedded-language-flows/ELF-B-owt-torch
 ALL=$B,embedded-language-flows/ELF-M-owt-torch,embedded-language-flows/ELF-L-owt-torch

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # The ACE paper's two fine-tunes, and ELF from nothing. Copy the line you want.
 # For several GPUs: RUN="torchrun --nproc_per_node=8" bash runs/ace_train.sh
+# Cost in H100-hours: 0.05 for each fine-tune and 38 for ELF-B, at the measured speed. ELF-M and
+# ELF-L take about 100 and 140, which are estimates from their sizes.
 set -euo pipefail
 train() { ${RUN:-python} train.py --preset=paper --loss=flow "$@"; }
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The eight training runs of the CTR-Reg paper: 169M parameters, 20B tokens of OpenWebText each.
 # Copy the line you want. For several GPUs: RUN="torchrun --nproc_per_node=8" bash runs/ctr_reg_train.sh
+# Cost: about 124 H100-hours in all, at the measured 16 for each run, or 14 for SEDD's.
 set -euo pipefail
 train() { ${RUN:-python} train.py --preset=paper "$@"; }
 

@@ -17,6 +17,7 @@ for name in demo-tales demo-tales-ctr demo-fables; do share $name; done
 
 # demo-novels and demo-novels-ctr take 6.4 minutes each on an H100. Their text is the 154 books of
 # the University of Birmingham's CLiC corpora: CLIC is a clone of birmingham-ccr/corpora at ae1e53d.
+# The shipped pair had these books, but perhaps in another order, so a rerun will differ a little.
 [ -n "${CLIC:-}" ] || exit 0
 python - "$CLIC" > $D/novels.jsonl <<'PY'
 import json, re, sys

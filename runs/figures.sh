@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # The pictures in the README and docs, under out/figures; copy them to docs/figures.
-# curves.png and families.gif need the runs of families.sh.
+# families.gif needs the runs of families.sh, and curves.png those of docs/forking.md's first example.
 set -euo pipefail
-D=out/figures
+D=out/figures NOVELS="--ckpt=demo-novels,demo-novels-ctr --keep_bonus=2"
 python probe.py markov --out_dir=$D
-python probe.py corruption --keep_bonus=2 --out_dir=$D
-python probe.py churn --keep_bonus=2 --num_samples=64 --out_dir=$D
+python probe.py corruption $NOVELS --eval_size=128 --out_dir=$D
+python probe.py churn $NOVELS --num_samples=16 --out_dir=$D
 python probe.py window --num_samples=100 --scorer=distilbert/distilgpt2 --out_dir=$D
-python probe.py samplers --num_samples=64 --precision=bf16 --scorer=distilbert/distilgpt2 --out_dir=$D
-python probe.py curves --ckpt=out/families/uniform,out/families/uniform-ctr --out_dir=$D
+python probe.py samplers --num_samples=64 --scorer=distilbert/distilgpt2 --out_dir=$D
+python probe.py curves --ckpt=out/base-0,out/ctr-0 --out_dir=$D
 [ -e $D/sudoku.gif ] || python examples/sudoku.py --gif=$D/sudoku.gif
 
 python - <<'PY'
@@ -25,9 +25,9 @@ def frames_of(model, **flags):
     return film.frames
 
 # The greedy steps that the lesson's two `--show` commands end with.
-for name in "demo-tales", "demo-tales-ctr":
+for name in "demo-novels", "demo-novels-ctr":
     frames = frames_of(nanodlm.load(name), steps=84, greedy_steps=20)
-    show.save_gif(Path(f"out/figures/{name}.gif"), frames[-20:], 60)
+    show.save_gif(Path(f"out/figures/{name}.gif"), frames[-20:], 64)
 
 # The pair that `sample.py --ace_lambda=2` ends with: of four seeds, the one that repeats most.
 model = nanodlm.load("demo-fables")

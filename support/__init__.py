@@ -8,7 +8,7 @@ the rest    flags, devices, the log, the optimiser and the vocabulary head
 import os
 from pathlib import Path
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 ROOT = Path(__file__).resolve().parents[1]
 ASSETS = ROOT / "assets"
 CACHE = Path("out/cache")

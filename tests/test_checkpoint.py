@@ -57,6 +57,8 @@ STORED = {  # each file, and the flags behind the samples beside it
     "4/flow": "",
     "5/pairs.pt": "--prompt=17+4 --num_samples=4 --temperature=1",
     "5/flow": "--steps=4 --ace_lambda=2 --direction_samples=6",
+    "6/tuned.pt": "--steps=4",
+    "6/flow": "--steps=4 --ace_lambda=2 --direction_samples=6",
 }
 
 
@@ -79,14 +81,15 @@ def test_an_older_export_keeps_its_direction_unless_the_pooling_is_edited(monkey
     assert not torch.equal(sample.direction(nanodlm.load(FORMATS / "4/flow"), s), kept["d"])
 
 
-def test_format_4_resumes():
+@pytest.mark.parametrize("name, text", [("4/duo.pt", "text.txt"), ("6/tuned.pt", "6/more.txt")])
+def test_a_stored_run_resumes(name, text):
     Path("run").mkdir()
-    shutil.copy(FORMATS / "4/duo.pt", "run/ckpt.pt")
-    train.main(["--resume", "--out_dir=run", "--max_steps=4", f"--data={FORMATS}/text.txt"])
+    shutil.copy(FORMATS / name, "run/ckpt.pt")
+    train.main(["--resume", "--out_dir=run", "--max_steps=4", f"--data={FORMATS / text}"])
     assert [row["step"] for row in rows_of("run/log.jsonl")] == [3, 4]
 
 
-def test_format_5_resumes():
+def test_a_stored_run_on_pairs_resumes():
     Path("run").mkdir()
     shutil.copy(FORMATS / "5/pairs.pt", "run/ckpt.pt")
     train.main(["--resume", "--out_dir=run", "--max_steps=4", f"--data={FORMATS}/5/sums.csv"])

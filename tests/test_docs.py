@@ -123,7 +123,7 @@ def shrunk(script, given):
     if script == "train.py":
         return shrunk_training(text)
     if script == "probe.py":
-        return shrunk_probe(given[0])
+        return shrunk_probe(given[0]) | ({"greedy_steps": 1} if "--greedy_steps" in text else {})
     if script == "sample.py":
         flags = {"num_samples": 2} if "--repair" in text else {"num_samples": 2, "steps": 4}
         return flags | {name: 1 for name in ("polish", "greedy_steps") if f"--{name}" in text}
@@ -161,6 +161,7 @@ def checkout(runs, no_downloads, monkeypatch):
     def stand_in(name, verify=True):
         if name == "plaid1b_weights":
             name = "plaid" if Path("plaid").exists() else release("plaid")
+        name = str(name).replace("demo-novels", "demo-tales")  # which is ten times as quick
         return load(runs["flow"] if re.search("ELF|langflow", name) else name, verify)
 
     def quick_estimate(model, count, size):

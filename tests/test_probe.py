@@ -58,8 +58,9 @@ def test_a_probe_replaces_its_own_files_and_never_the_users(suffix, after_a_prob
     assert mine.read_text() == "[1]"
 
 
-def test_the_files_of_format_1_are_still_replaced():
-    shutil.copytree(FORMATS / "5/probes", "probes")
+@pytest.mark.parametrize("folder", ["5/probes", "6/probes"])
+def test_the_files_that_a_release_wrote_are_still_replaced(folder):
+    shutil.copytree(FORMATS / folder, "probes")
     assert len(probed("transitions --sweep=0.5")) == 1
 
 

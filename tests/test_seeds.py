@@ -37,6 +37,7 @@ def test_a_difference_is_from_the_first_row_and_seed_against_seed():
         for name, value in zip(runs, figures.values())
         for rate in (1.0, 2.0)
     ]
+    rows[2]["rare"] = rows[6]["rare"] = 1.0  # a column that only seed 1 has
     a, _, b, doubled = seeds.grouped(seeds.with_differences(rows, runs, {"rate"}), {"rate"})
     assert (a["ckpt"], a["seeds"], a["exact_span"]) == ("a", 2, [0.1, 0.7])
     assert (b["seeds"], b["paired_seeds"]) == (3, 2) and "exact_diff" not in a
