@@ -91,8 +91,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     contents = {".jsonl": files.json_lines(rows).encode()}
     try:
         contents[".csv"] = tables.as_csv(merged).encode()
-        contents[".tex"] = tables.as_latex(merged, probe.shown).encode()
-        print(tables.for_terminal(merged, probe.shown), flush=True)
+        contents[".tex"] = tables.as_latex(merged, probe).encode()
+        print(tables.for_terminal(merged, probe), flush=True)
         contents |= figures.pictures(probe.title, merged, probe.panels)
     except ModuleNotFoundError as error:
         cli.say(f"no figure: {cli.explanation(error)}")

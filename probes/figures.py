@@ -54,6 +54,7 @@ WORDS = {
     "passes_per_clean": "Passes for each accepted text",
     "rate": "Tokens corrupted",
     "rep_mean": "Mean seq-rep-4",
+    "rep_median": "Median seq-rep-4",
     "rouge1": "ROUGE-1",
     "shift": "Shift of the mean latent",
     "still_changing": "Tokens still changing",

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import pandas
 
-from probes import NAMING, Row
+from probes import Probe, Row
 from support.cli import printable
 
 # The columns that a table leaves to the files, unless its probe asks for them.
@@ -68,19 +68,20 @@ def by_kind(rows: list[Row], shown: Collection[str]) -> list[tuple[list[str], li
     return tables
 
 
-def frame_of(rows: list[Row], columns: list[str]) -> pandas.DataFrame:
+def frame_of(rows: list[Row], columns: list[str], keys: Collection[str]) -> pandas.DataFrame:
     """Format some columns of the rows, with those that name a row as the index."""
     headings = {"ckpt": "model", "paired_seeds": "seeds"}
     cells = {}
     for column in columns:
         heading = headings.get(column, column.removesuffix("_diff"))
         cells[heading] = [cell(row, column) for row in rows]
-    naming = [heading for heading in cells if heading in {"model", *NAMING}]
+    naming = [heading for heading in cells if heading in {"model", *keys}]
     return pandas.DataFrame(cells).set_index(naming or list(cells)[:1])
 
 
-def frames(rows: list[Row], shown: Collection[str]) -> list[tuple[str, pandas.DataFrame]]:
+def frames(rows: list[Row], probe: Probe) -> list[tuple[str, pandas.DataFrame]]:
     """Make a table for each kind of row, and one of its differences. Each comes with a caption."""
+    shown, keys = probe.shown, probe.keys
     has_seeds = "seeds" in shown or any(row.get("seeds", 1) > 1 for row in rows)
     tables = []
     for columns, members in by_kind(rows, shown):
@@ -91,7 +92,7 @@ def frames(rows: list[Row], shown: Collection[str]) -> list[tuple[str, pandas.Da
         if len(members) > 100 or {"step", "loss"} <= set(columns):
             continue  # it is a curve, which the figure shows
         caption = "The mean ± the standard deviation over seeds:" if has_seeds else ""
-        tables.append((caption, frame_of(members, columns)))
+        tables.append((caption, frame_of(members, columns, keys)))
 
         compared = [row for row in members if row.get("paired_seeds")]
         differences = []
@@ -99,27 +100,27 @@ def frames(rows: list[Row], shown: Collection[str]) -> list[tuple[str, pandas.Da
             if column in shown and any(f"{column}_diff" in row for row in compared):
                 differences.append(f"{column}_diff")
         if differences:
-            naming = [column for column in columns if column in {"ckpt", *NAMING}]
+            naming = [column for column in columns if column in {"ckpt", *keys}]
             seeds = ["paired_seeds"] if has_seeds else []
             caption = f"The difference from {printable(rows[0]['ckpt'])}, seed against seed:"
-            tables.append((caption, frame_of(compared, naming + seeds + differences)))
+            tables.append((caption, frame_of(compared, naming + seeds + differences, keys)))
     return tables
 
 
-def for_terminal(rows: list[Row], shown: Collection[str] = ()) -> str:
+def for_terminal(rows: list[Row], probe: Probe) -> str:
     """Lay the tables out, folded to fit a terminal. One of few rows is turned on its side."""
     parts = []
-    for caption, frame in frames(rows, shown):
+    for caption, frame in frames(rows, probe):
         if len(frame) <= 2:
             frame = frame.T
         parts.append(f"{caption}\n{frame.to_string(line_width=110)}".lstrip("\n"))
     return "\n\n".join(parts) or f"The {len(rows)} rows are in the files and the figure."
 
 
-def as_latex(rows: list[Row], shown: Collection[str]) -> str:
+def as_latex(rows: list[Row], probe: Probe) -> str:
     """Write the same tables for the booktabs package, each under its caption as a comment."""
     parts = []
-    for caption, frame in frames(rows, shown):
+    for caption, frame in frames(rows, probe):
         table = frame.reset_index().to_latex(index=False, escape=True).replace("±", r"$\pm$")
         parts.append(f"% {' '.join(caption.split())}\n{table}" if caption else table)
     return "\n".join(parts)

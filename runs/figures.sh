@@ -2,7 +2,7 @@
 # The pictures in the README and docs, under out/figures; copy them to docs/figures.
 # families.gif needs the runs of families.sh, and curves.png those of docs/forking.md's first example.
 set -euo pipefail
-D=out/figures NOVELS="--ckpt=demo-novels,demo-novels-ctr --keep_bonus=2"
+D=out/figures NOVELS="--ckpt=demo-novels,demo-novels-ctr --keep_bonus=3"
 python probe.py markov --out_dir=$D
 python probe.py corruption $NOVELS --eval_size=128 --out_dir=$D
 python probe.py churn $NOVELS --num_samples=16 --out_dir=$D

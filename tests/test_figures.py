@@ -4,16 +4,28 @@ import pandas
 import pytest
 from matplotlib.figure import Figure
 
+import probe
 from probes import PROBES, Panel, figures, tables
+
+FRONTIER = probe.PROBES["frontier"]
+
+
+def test_a_table_of_differences_names_each_rows_conditions():
+    rows = [
+        {"ckpt": "b", "greedy_steps": g, "gen_ppl": 2.0, "gen_ppl_diff": 1.0, "paired_seeds": 1}
+        for g in (0, 5)
+    ]
+    _, (_, differences) = tables.frames(rows, FRONTIER)
+    assert list(differences.index) == [("b", "0"), ("b", "5")]
 
 
 def test_names_stay_text_in_tables_and_figures():
     names = "$\\nonsense{$", "a\x1b[2J", "=1+1", "50%_b"
     named = [{"ckpt": name, "x": 1, "y": 2.0} for name in names]
     drawn = figures.pictures("title", named[::2], [Panel("x", "y"), Panel("ckpt", "y")])
-    assert drawn[".pdf"].startswith(b"%PDF") and r"a\x1b[2J" in tables.for_terminal(named)
+    assert drawn[".pdf"].startswith(b"%PDF") and r"a\x1b[2J" in tables.for_terminal(named, FRONTIER)
     assert pandas.read_csv(io.StringIO(tables.as_csv(named)))["model"][2] == "'=1+1"
-    latex = tables.as_latex(named, ())
+    latex = tables.as_latex(named, FRONTIER)
     assert r"50\%\_b" in latex and r"\nonsense" not in latex
 
 
@@ -21,7 +33,8 @@ def test_a_wide_table_is_folded_and_keeps_its_names_and_intervals():
     row = {}
     for index in range(12):
         row |= {f"rep_{index}": 0.5, f"rep_{index}_ci": [0.25, 0.75]}
-    text = tables.for_terminal([{"ckpt": f"a long name, number {i}"} | row for i in range(3)])
+    rows = [{"ckpt": f"a long name, number {i}"} | row for i in range(3)]
+    text = tables.for_terminal(rows, FRONTIER)
     assert max(map(len, text.splitlines())) <= 115 and text.count("50.00% [25.00, 75.00]") == 36
     assert text.count("a long name, number 2") > 1
 
