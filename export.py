@@ -170,9 +170,13 @@ def bound_sentence(model: Model) -> str:
             rows = held_out.for_validation(config, stored, model.tokenizer, tokens, CARD_ROWS)
     if rows is None:
         return ""
-    bits = validation.scores(model, rows, step=0, draws=4)["bits_per_byte"]
+    scores = validation.scores(model, rows, step=0, draws=4)
+    bound = f"{scores['bits_per_byte']:.3f} bits per byte"
+    if scores.get("bits_per_byte_ci"):
+        low, high = scores["bits_per_byte_ci"]
+        bound += f" (95%: {low:.3f} to {high:.3f})"
     where = f"a sample of {len(rows.counts)} held-out rows"
-    return f"On {where}, its negative log-likelihood is at most {bits:.3f} bits per byte."
+    return f"On {where}, we estimate its likelihood bound at {bound}."
 
 
 def card(model: Model, shared: Checkpoint) -> str:

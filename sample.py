@@ -153,7 +153,7 @@ def default_checkpoint(given: Flags, device: str) -> str:
                 name = ELF_B
             except OSError as error:
                 say(f"note: the toy stands in for ELF-B, because we {error}")
-    say(f"no --ckpt, and no such run under out/, so using {name}")
+    say(f"no --ckpt, and no run under out/ opens with these flags, so using {name}")
     return name
 
 

@@ -54,14 +54,13 @@ def of(settings: Flags) -> type[Model]:
 
 def settings_of(stored: Checkpoint, name: str) -> Config:
     """Read a checkpoint's settings, or refuse it if this code would open it as another model."""
+    forks.require(stored.forks, name)
     loss = stored.config["loss"]
     if loss not in FAMILIES and loss not in uniform.loss_names():
         raise UserError(f"{name} was trained with --loss={loss}, which is missing: {forks.REMEDY}")
     family = of(stored.config)
     if stored.family and stored.family != family.KIND:
         raise UserError(f"{name} is of the family {stored.family}: {forks.REMEDY}")
-
-    forks.require(stored.forks, name)
 
     # A setting that this code lacks does no harm, if the run left it at its default.
     known = asdict(family.Settings())

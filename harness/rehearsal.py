@@ -23,7 +23,7 @@ from support.weights.checkpoint import Checkpoint
 
 MOST_CPU_TOKENS = 2**14  # at once; a process that outgrows a CPU's memory is simply killed
 OTHER_PRESETS = {
-    "tiny": "--preset=small and --preset=paper need a GPU",
+    "tiny": "--preset=small and --preset=paper suit a GPU",
     "small": "--preset=tiny suits a laptop",
     "paper": "--preset=small takes minutes on a GPU, and --preset=tiny suits a laptop",
 }

@@ -65,8 +65,11 @@ def readable_questions(model: Model, tests: list[Pair]) -> list[str]:
 
 
 def answered(lab: Lab, model: Model, questions: list[str], **changes: object) -> list[Sample]:
-    count = len(questions)
-    return lab.samples(model, None, **changes, sources="", prompt=questions, num_samples=count)
+    """Ask the questions that can be read. Each of the others gets an empty answer."""
+    asked = [question for question in questions if question]
+    samples = lab.samples(model, None, **changes, sources="", prompt=asked, num_samples=len(asked))
+    in_order = iter(samples)
+    return [next(in_order) if question else Sample("", []) for question in questions]
 
 
 def mistakes(model: Model, pairs: list[Pair], samples: list[Sample]) -> list[str]:
@@ -78,9 +81,11 @@ def mistakes(model: Model, pairs: list[Pair], samples: list[Sample]) -> list[str
     return lines
 
 
-def exact_match(model: Model, pairs: list[Pair], samples: list[Sample]) -> Row:
+def marks(model: Model, pairs: list[Pair], questions: list[str], samples: list[Sample]) -> Row:
+    """Measure exact match over all the pairs, and passes over the questions that could be read."""
     right = len(pairs) - len(mistakes(model, pairs, samples))
-    return metrics.proportion("exact", right, len(pairs))
+    passes = fmean(sample.passes for question, sample in zip(questions, samples) if question)
+    return metrics.proportion("exact", right, len(pairs)) | {"passes": passes}
 
 
 def count_trained_on(model: Model, tests: list[Pair]) -> int | None:
@@ -159,8 +164,7 @@ def task(lab: Lab, model: Model) -> Rows:
             for mistake in mistakes(model, pairs, samples)[:MISTAKES_SHOWN]:
                 cli.say(f"{model.name} was wrong: {mistake}")
         row = {"run": name, "n": len(pairs), "trained_on": trained_on}
-        row |= exact_match(model, pairs, samples)
-        row["passes"] = fmean(sample.passes for sample in samples)
+        row |= marks(model, pairs, questions, samples)
         texts = [sample.text for sample in samples]
         try:
             row |= rouge_and_bleu(texts, [reference for _, reference in pairs])

@@ -50,9 +50,10 @@ def compare(lab: Lab) -> Rows:
     if answers.has_sources(lab):
         for model in lab.models:
             pairs = answers.test_pairs(lab, model)
-            samples = answers.answered(lab, model, answers.readable_questions(model, pairs))
-            row = {"ckpt": model.name} | answers.exact_match(model, pairs, samples)
-            yield row | {"passes": mean_passes(samples)}
+            questions = answers.readable_questions(model, pairs)
+            samples = answers.answered(lab, model, questions)
+            row: Row = {"ckpt": model.name, "trained_on": answers.count_trained_on(model, pairs)}
+            yield row | answers.marks(model, pairs, questions, samples)
         return
 
     with_a_bound = list(bounds(lab))

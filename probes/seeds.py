@@ -96,6 +96,8 @@ def runs_of(models: Sequence[Model]) -> dict[str, Run]:
     copies: Counter[tuple[str, int]] = Counter()
     for model in models:
         kind = repr((recipe_of(model), origin_of(model), model.stored.code, model.stored.forks))
+        if not model.config.data:  # an export withholds private data, so its twins are unknown
+            kind += model.name
         copies[kind, model.config.seed] += 1
         groups.setdefault(f"{kind} {copies[kind, model.config.seed]}", []).append(model)
 

@@ -120,14 +120,14 @@ def budgets(lab: TokenLab) -> Rows:
         for sampler in budgets_of(lab, model, bonus):
             if has_sources:
                 samples = answers.answered(lab, model, questions, **sampler)
-                scores = answers.exact_match(model, pairs, samples)
+                scores = answers.marks(model, pairs, questions, samples)
             else:
                 samples = lab.samples(model, **sampler)
-                scores = lab.score(model, samples)
+                scores = {"passes": mean_passes(samples)} | lab.score(model, samples)
             row: Row = {"ckpt": name, "steps": sampler.get("steps")}
             if not has_sources:
                 row["greedy_steps"] = sampler.get("greedy_steps")
-            yield row | {"passes": mean_passes(samples)} | scores
+            yield row | scores
     if not has_sources:
         yield lab.reference()
 

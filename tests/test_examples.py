@@ -40,7 +40,7 @@ def test_block_diffusion_starts_from_a_masked_model():
     assert command("train.py", fork, *flags.split()).returncode == 0
     sampled = command("sample.py", fork, "--ckpt=run", "--steps=3")
     assert sampled.stdout.strip() and "; 3 steps" in sampled.stderr
-    assert "--loss=block, which is missing" in command("sample.py", "--ckpt=run").stderr
+    assert "with the fork block_diffusion.py" in command("sample.py", "--ckpt=run").stderr
 
 
 @pytest.mark.slow

@@ -140,7 +140,7 @@ def test_nothing_but_the_weights_depends_on_a_secret_in_the_training_text(out):
         write(f"{pin}/a.jsonl", [{"text": text} for text in texts])
         fit(f"--tokenizer=chars --max_steps=1 --out_dir={pin}/run", data=f"{pin}/a.jsonl")
         export.main([f"--ckpt={pin}/run", f"--out={pin}/{out}"])
-        exports.append(re.sub(r"at most [\d.]+", "", contents(f"{pin}/{out}")))
+        exports.append(re.sub(r"bound at .*", "", contents(f"{pin}/{out}")))
         stored = nanodlm.load(f"{pin}/{out}").stored
         assert stored.earlier_runs == [] and stored.tokens == ""
     assert sorted(exports[0].splitlines()) == sorted(exports[1].splitlines())

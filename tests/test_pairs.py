@@ -175,13 +175,15 @@ def test_every_family_learns_the_task_and_none_can_without_the_question(
     assert all(answer != reference == descending(question) for question, answer, reference in shown)
 
 
-@pytest.mark.parametrize("name", ["task", "budgets"])
+@pytest.mark.parametrize("name", ["task", "budgets", "compare"])
 def test_a_question_that_cannot_be_read_counts_as_wrong(sorters, name, capsys):
     questions = "123", "1.3", "456", "1234567"
     rows = [{"question": text, "answer": descending(text)} for text in questions]
     write("odd.jsonl", rows)
-    assert probed(f"{name} --ckpt={sorters}/ar --sources=odd.jsonl")[0]["exact"] == 0.5
-    assert "cannot read 2 of the 4 questions" in capsys.readouterr().err
+    odd = probed(f"{name} --ckpt={sorters}/ar --sources=odd.jsonl")[0]
+    assert odd["exact"] == 0.5 and "cannot read 2 of the 4 questions" in capsys.readouterr().err
+    write("odd.jsonl", rows[::2])
+    assert probed(f"{name} --ckpt={sorters}/ar --sources=odd.jsonl")[0]["passes"] == odd["passes"]
 
     write("odd.jsonl", rows[1:2])
     with pytest.raises(ValueError, match="had no '.'"):

@@ -22,6 +22,8 @@ def test_a_row_is_named_after_what_sets_it_apart():
     assert names(*base, tiny("duo", ctr_lambda=0.02))[1:] == ["ctr_lambda=0", "ctr_lambda=0.02"]
     assert names(base[0], tiny("masked", seed=1)) == ["loss=duo", "loss=masked"]
     assert names(base[0], tiny("duo")) == ["run0", "run1"]  # a copy is no second seed
+    private = [tiny("duo", seed=seed, data="") for seed in (0, 1)]  # as exports of any two texts
+    assert names(*private) == ["run0", "run1"]
 
     edited = [tiny("duo", {"code": code}, seed=seed) for seed, code in enumerate(["aaa", "bbb"])]
     assert names(*edited) == ["code=aaa", "code=bbb"]
@@ -70,6 +72,7 @@ def test_compare_takes_pairs_and_flows(runs, no_downloads):
         fit(f"{PAIRS} {flags} --max_steps=2 --out_dir={name}", data=write_sums("sums.jsonl"))
     rows = probed("compare --ckpt=ar,flow --sources=sums.jsonl --num_samples=4 --steps=2")
     assert all({"exact", "passes"} <= row.keys() for row in rows) and "exact_diff" in rows[1]
+    assert [row["trained_on"] for row in rows] == [4, 4]
 
     shutil.rmtree("probes")
     duo, flow, _ = probed(f"compare --ckpt={runs['duo']},{runs['flow']} --num_samples=4")
