@@ -2,6 +2,7 @@
 
     retention.py, tail.py, markov.py    CTR-Reg: single steps, whole samples, and an exact toy
     steering.py, mechanism.py           ACE: what it does, and why it works
+    compare.py                          a paper's table, for any runs
     answers.py, texts.py                models of pairs; anybody's texts and logs
 
 probe.py parses the flags, and lab.py hands out models and samples. seeds.py then groups the rows,

@@ -13,7 +13,7 @@ class ProbeConfig(Common):
     ckpt: str = ""  # checkpoints, with commas; by default the demos
     sweep: str = ""  # the values that the probe varies, with commas, in place of the paper's
     num_samples: Count = 0  # by default 200, 1,000 for a large flow, or all of --sources
-    out_dir: str = "out/probes"  # where NAME.jsonl, NAME.png and NAME.settings.json go
+    out_dir: str = "out/probes"  # where the tables, the figure and the settings go
 
     # Real text.
     data: str = ""  # real text, several with commas; by default what the model was trained on

@@ -26,10 +26,8 @@ def corpora(model: Model, options: ProbeConfig) -> Iterator[tuple[Corpus, data.T
     """Tokenise each of --data. Without it, take the ACE paper's reference or the run's own text."""
     config = model.config
     limit = options.max_docs
-    is_like_elf = isinstance(model, Flow) and (config.preset, config.data) == (
-        "paper",
-        "openwebtext",
-    )
+    has_papers_data = config.preset == "paper" and config.data == "openwebtext"
+    is_like_elf = isinstance(model, Flow) and has_papers_data
     if options.data or is_like_elf:
         name = options.data or "xsum"
         column = options.text_column or (config.text_column if config.source_column else "text")

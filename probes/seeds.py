@@ -12,6 +12,7 @@ from typing import NamedTuple
 import families
 from families import Model
 from probes import Row
+from support.cli import say
 from support.flags import Flags
 
 MOST_FLAGS = 4  # in a name; models that differ in more go by the names of their checkpoints
@@ -136,14 +137,20 @@ def with_differences(rows: list[Row], runs: dict[str, Run], keys: Collection[str
         named.append(row)
 
     baseline = next(iter(runs.values())).group if runs else None
+    its_seeds = {run.seed for run in runs.values() if run.group == baseline}
+    for name, run in runs.items():
+        if run.seed not in its_seeds:
+            say(f"note: {name} gets no difference, as no run of {baseline} has seed {run.seed}")
+
     pairs = [(twins, row) for twins, row in with_conditions(named, keys) if "model" in row]
     of_baseline = {(twins, row["seed"]): row for twins, row in pairs if row["model"] == baseline}
     for twins, row in pairs:
         rival = of_baseline.get((twins, row["seed"]))
         if rival is not None and rival is not row:
-            for column in [column for column in row if column in rival and column not in keys]:
-                if isinstance(row[column], float) and isinstance(rival[column], float):
-                    row[f"{column}_diff"] = row[column] - rival[column]
+            for column, value in list(row.items()):
+                is_a_figure = column not in keys and isinstance(value, float)
+                if is_a_figure and isinstance(rival.get(column), float):
+                    row[f"{column}_diff"] = value - rival[column]
     return named
 
 

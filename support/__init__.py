@@ -2,7 +2,7 @@
 
 text/       from files to rows of tokens, and from tokens back to text
 weights/    our checkpoints, and other people's pretrained models
-the rest    flags, devices, the log, the optimiser and the vocabulary head
+the rest    flags, devices, forks, the optimiser and the vocabulary head
 """
 
 import os

@@ -149,6 +149,15 @@ def test_a_hub_name_may_give_a_config_and_a_split(name, parts):
     assert Corpus(name).hubs[0][:3] == parts
 
 
+def test_a_chosen_column_is_read_or_else_named(monkeypatch, capsys):
+    row = {"text": "Body.", "title": "Title."}
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: [row])
+    assert list(Corpus(hub_data.SIMPLE_WIKIPEDIA, "title").documents()) == [["Title."]]
+    assert not capsys.readouterr().err
+    assert list(Corpus("agnews", "title").documents()) == [["Body."]]
+    assert "give its whole id, fancyzhx/ag_news" in capsys.readouterr().err
+
+
 def test_a_null_text_on_the_hub_is_skipped(served):
     save("hub/someone/stories/test.parquet", ["one", None, "two"])
     assert texts_of("someone/stories::test") == ["one", "two"]

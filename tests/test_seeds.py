@@ -31,7 +31,7 @@ def test_a_row_is_named_after_what_sets_it_apart():
     assert names(base[0], forked) == ["fork=none", "fork=harsh.py"]
 
 
-def test_a_difference_is_from_the_first_row_and_seed_against_seed():
+def test_a_difference_is_from_the_first_row_and_seed_against_seed(capsys):
     figures = {("a", 0): 0.7, ("b", 1): 0.5, ("b", 0): 0.1, ("a", 1): 0.1, ("b", 2): 0.9}
     runs = {f"{group}{seed}": seeds.Run(group, seed) for group, seed in figures}
     rows = [
@@ -46,6 +46,7 @@ def test_a_difference_is_from_the_first_row_and_seed_against_seed():
     found = [b[name] for name in ("exact", "exact_sd", "exact_diff", "exact_diff_sd")]
     assert found == pytest.approx([0.5, 0.4, -0.1, 0.5**0.5])
     assert (doubled["rate"], doubled["exact_diff"]) == pytest.approx((2, -0.2))
+    assert capsys.readouterr().err == "note: b2 gets no difference, as no run of a has seed 2\n"
 
 
 def test_compare_gives_one_table_whose_columns_suit_the_models(no_downloads, capsys):

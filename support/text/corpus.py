@@ -143,6 +143,9 @@ class Source:
 
     def documents(self, by_line: bool) -> Iterator[Iterable[str]]:
         """Yield each row's text. A plain file is split at <|endoftext|>, unless `by_line`."""
+        if self.hub and self.column not in ("text", self.hub.column):
+            remedy = f"for {self.column!r}, give its whole id, {self.hub.id}"
+            say_once(f"note: {self.name} always means the column {self.hub.column!r}; {remedy}")
         if not self.files:
             for row, place in self.rows():
                 text = self.text_of(row, place)

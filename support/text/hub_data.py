@@ -106,6 +106,8 @@ NAMED = {
 
 def data_set(name: str, column: str) -> DataSet | None:
     """Look up a short name, or read owner/name:config:split. The last two parts are optional."""
+    if name == SIMPLE_WIKIPEDIA:  # it is a whole id, so it takes any column, as all those do
+        return NAMED[name]._replace(column=column)
     if name in NAMED:
         return NAMED[name]
     hub_id, _, rest = name.partition(":")

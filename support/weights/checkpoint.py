@@ -66,7 +66,7 @@ class Direction(TypedDict):
     d: Tensor
     samples: int
     repeating: int  # how many of the samples repeated any 4-gram
-    fingerprint: dict[str, Tensor]  # see families/self_conditioned.py
+    fingerprint: dict[str, Tensor]  # see harness/directions.py
 
 
 class TrainingText(TypedDict):
