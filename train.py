@@ -182,7 +182,6 @@ def train(config: Config, asked: Config, start: Checkpoint, device: torch.device
 def compute_gradients(model: Model, batch: Batch, step: int) -> dict[str, Tensor]:
     """Add noise to a batch, have the model undo it, and backpropagate. Return the mean losses."""
     config = model.config
-    device = model.net.head.weight.device
     torch.manual_seed(runtime.seeded(config.seed, step, RANK).initial_seed())  # for dropout
 
     # Corrupt. Each row gets a time t, which sets how much of it becomes noise.
@@ -192,7 +191,7 @@ def compute_gradients(model: Model, batch: Batch, step: int) -> dict[str, Tensor
 
     # The batch goes through the network in parts that fit in memory, and their gradients add up.
     totals: dict[str, Tensor] = {}
-    for share, part in runtime.micro_batches(noisy, len(batch.x), config.micro_batch, device):
+    for share, part in runtime.micro_batches(noisy, len(batch.x), config.micro_batch, model.device):
         # Predict the clean text from the noisy one, and score that. This calls the family's
         # `forward`, which for uniform-state diffusion returns Eq. 9:
         #     the diffusion loss + a weight * CTR-Reg's penalty

@@ -119,15 +119,14 @@ class Uniform(Family):
         """Draw a time for each row, and replace that share of its tokens with random ones."""
         config = self.config
         K = config.vocab_size
-        device = self.net.head.weight.device
-        x = usdm.to_device(x, device)
+        x = usdm.to_device(x, self.device)
 
         # The noise depends only on the seed and the step, so a resumed run gets the same.
-        generator = runtime.seeded(config.seed, step, device=device)
-        t = usdm.stratified_times(len(x), runtime.seeded(config.seed, step, "t")).double()
+        generator = self.generator(step, device=self.device)
+        t = usdm.stratified_times(len(x), self.generator(step, "t")).double()
 
         def column(values: Tensor) -> Tensor:
-            return usdm.to_device(values.float(), device)[:, None]
+            return usdm.to_device(values.float(), self.device)[:, None]
 
         ids = weights = None
         if self.training and config.curriculum and step < config.curriculum_steps:

@@ -123,10 +123,9 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 def training_autocast(model: Any) -> torch.autocast:
-    """Return that context for training a model. On a CPU, training gains from bf16 sooner."""
+    """Return the autocast context in which a model trains. On a CPU, bf16 pays sooner there."""
     config = model.config
-    device = model.net.head.weight.device
-    return autocast(device, pick_precision(config.precision, device, config.cpu_bf16))
+    return autocast(model.device, pick_precision(config.precision, model.device, config.cpu_bf16))
 
 
 def micro_batches(

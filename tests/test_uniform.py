@@ -97,3 +97,11 @@ def test_repair_leaves_a_long_right_text_alone_and_marks_what_it_mends(name, cap
     sample.main([f"--ckpt={name}", f"--repair={damaged}"])
     said = capsys.readouterr()
     assert "could not go home" in said.out and "could [not] go" in said.err
+
+
+def test_validation_has_the_same_noise_under_every_seed_and_training_does_not():
+    x = torch.zeros(8, 4).long()
+    models = [tiny("duo", seed=seed) for seed in (0, 1)]
+    for training in True, False:
+        one, other = (model.train(training).corrupt(x, x == 0, 0) for model in models)
+        assert torch.equal(one.t, other.t) == torch.equal(one.z, other.z) == (not training)
