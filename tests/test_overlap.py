@@ -127,3 +127,7 @@ def test_the_papers_split_of_openwebtext_stays_as_it_is(monkeypatch):
     train.main([*small("--max_steps=1 --out_dir=run"), "--data=openwebtext"])
     held_out = data_of("run").held_out
     assert held_out.verdict == "as in the paper" and not held_out.seen.any()
+
+    # Wikipedia is in neither paper, so it is checked. Here it repeats the training text.
+    with pytest.raises(ValueError, match="no row of text that was not trained on"):
+        probed(f"corruption --ckpt=run --eval_size=4 --data={hub_data.SIMPLE_WIKIPEDIA}")

@@ -49,7 +49,8 @@ def is_public(names: str) -> bool:
     """
     for name in names.split(","):
         is_shipped = name in SHIPPED or name == "fables"
-        if not is_shipped and (os.path.exists(name) or name not in hub_data.NAMED):
+        is_known = name in hub_data.NAMED or name == hub_data.SIMPLE_WIKIPEDIA
+        if not is_shipped and (os.path.exists(name) or not is_known):
             return False
     return True
 

@@ -7,6 +7,7 @@ from support.hub import HUB_ID
 from support.text.readers import Rows
 
 Rules = tuple[tuple[str, str], ...]  # patterns and their replacements, applied in order
+UNKNOWN_SIZE = "of unknown size"
 
 # Published perplexities on these corpora are measured after undoing their word splitting.
 WIKITEXT: Rules = (
@@ -52,7 +53,7 @@ class DataSet(NamedTuple):
     files: str | None = None  # for a script-based set: its files in the hub's Parquet conversion
     held_out_docs: int = 0  # how many documents at the end validate, in place of the last 5%
     least_words: int = 0  # shorter documents are left out
-    size: str = "of unknown size"
+    size: str = UNKNOWN_SIZE
 
     @property
     def about(self) -> str:
@@ -88,8 +89,10 @@ def scientific_papers(files: str) -> DataSet:
 
 
 SIMPLE_WIKIPEDIA = "wikimedia/wikipedia:20231101.simple"
+SIZES = {SIMPLE_WIKIPEDIA: "under 1 GB"}  # of the sets that a preset gives by their whole id
+
+# The papers' data sets.
 NAMED = {
-    SIMPLE_WIKIPEDIA: DataSet("wikimedia/wikipedia", "20231101.simple", size="under 1 GB"),
     "openwebtext": DataSet(
         "Skylion007/openwebtext",
         held_out_docs=100_000,
@@ -106,12 +109,11 @@ NAMED = {
 
 def data_set(name: str, column: str) -> DataSet | None:
     """Look up a short name, or read owner/name:config:split. The last two parts are optional."""
-    if name == SIMPLE_WIKIPEDIA:  # it is a whole id, so it takes any column, as all those do
-        return NAMED[name]._replace(column=column)
     if name in NAMED:
         return NAMED[name]
     hub_id, _, rest = name.partition(":")
     config, _, split = rest.partition(":")
     if not HUB_ID.fullmatch(hub_id):
         return None
-    return DataSet(hub_id, config or None, split or "train", column)
+    size = SIZES.get(name, UNKNOWN_SIZE)
+    return DataSet(hub_id, config or None, split or "train", column, size=size)
