@@ -133,24 +133,31 @@ def shared_checkpoint(model: Model, direction_samples: int) -> Checkpoint:
             batch_size = AceSamplerConfig.batch_size
             direction = sample.find_direction(model, direction_samples, batch_size)
 
+    # The user's own data and local models are not named. An older run lists no forks.
+    base_model = stored.base_model if is_on_hub(stored.base_model) else ""
+    tokens = stored.tokens if corpus.is_public(model.config.data) else ""
+    earlier_runs = [shared_text(text) for text in stored.earlier_runs]
+    backbone = masked_lm.architecture_only(stored.backbone) if stored.backbone else None
+    needed_forks = stored.forks or families.forks_behind(model.config, "")
+
     return Checkpoint(
         config=settings,
         defaults=defaults,
         family=model.KIND,
         schedule=families.schedule_values(model),
-        base_model=stored.base_model if is_on_hub(stored.base_model) else "",
+        base_model=base_model,
         code=stored.code,
-        forks=stored.forks or families.forks_behind(model.config, ""),  # an older run lists none
+        forks=needed_forks,
         step=stored.step,
         model=weights,
         ema=weights,
         loss=stored.loss,
-        tokens=stored.tokens if corpus.is_public(model.config.data) else "",
+        tokens=tokens,
         holds_out=stored.holds_out,
-        earlier_runs=[shared_text(text) for text in stored.earlier_runs],
+        earlier_runs=earlier_runs,
         vocabulary=stored.vocabulary,
         answer_length=stored.answer_length,
-        backbone=masked_lm.architecture_only(stored.backbone) if stored.backbone else None,
+        backbone=backbone,
         table=table,
         projection=stored.projection,
         direction=direction,
@@ -170,11 +177,7 @@ def bound_sentence(model: Model) -> str:
             rows = held_out.for_validation(config, stored, model.tokenizer, tokens, CARD_ROWS)
     if rows is None:
         return ""
-    scores = validation.scores(model, rows, step=0, draws=4)
-    bound = f"{scores['bits_per_byte']:.3f} bits per byte"
-    if scores.get("bits_per_byte_ci"):
-        low, high = scores["bits_per_byte_ci"]
-        bound += f" (95%: {low:.3f} to {high:.3f})"
+    bound = validation.bound_in_words(validation.scores(model, rows, step=0, draws=4))
     where = f"a sample of {len(rows.counts)} held-out rows"
     return f"On {where}, we estimate its likelihood bound at {bound}."
 

@@ -111,18 +111,22 @@ def find_direction(model: SelfConditioned, count: int, batch_size: int) -> Direc
     s = model.Sampler(num_samples=count, batch_size=batch_size, seed=ESTIMATION_SEED)
     plain = list(sampling.samples(model, s, label=f"finding ACE's direction from {count} samples"))
 
-    # The sampling loop has averaged each one's feedback over its positions and steps. Stack those
-    # (N, C), beside each text's share of repeated four-word phrases (N,), without any text that
-    # ended early. Then d points from the third that repeat least to the third that repeat most.
-    pooled, repetition = directions.evidence(plain)
-    try:
-        d = ace.direction(pooled, repetition)
-    except ValueError as error:  # there are too few samples, or they are all alike
-        raise UserError(str(error)) from error
-
+    d = contrast(plain)
     repeating = sum(metrics.seq_rep(each.text) > 0 for each in plain)
     fingerprint = directions.fingerprint(model)
     return Direction(d=d, samples=count, repeating=repeating, fingerprint=fingerprint)
+
+
+def contrast(plain: list[Sample]) -> Tensor:
+    """Return d, which points from the third of the samples that repeat least to the top third."""
+    # The sampling loop has averaged each sample's feedback over its positions and steps. Stack
+    # those (N, C), beside each text's share of repeated four-word phrases (N,), without any text
+    # that ended early.
+    pooled, repetition = directions.evidence(plain)
+    try:
+        return ace.direction(pooled, repetition)
+    except ValueError as error:  # there are too few samples, or they are all alike
+        raise UserError(str(error)) from error
 
 
 def default_checkpoint(given: Flags, device: str) -> str:

@@ -28,7 +28,7 @@ from torch import Tensor
 
 import families
 import sample
-from config import Config, FlowConfig
+from config import Config, DiTConfig, FlowConfig
 from families import Model, uniform
 from families.self_conditioned import SelfConditioned
 from harness import log, output, plan, prepare, rehearsal, saving, validation
@@ -111,7 +111,7 @@ def train(config: Config, asked: Config, start: Checkpoint, device: torch.device
         muon_lr=config.muon_lr,
         weight_decay=config.weight_decay,
         beta2=config.beta2,
-        embedding_gain=vars(config).get("embedding_lr", 1.0),
+        embedding_gain=config.embedding_lr if isinstance(config, DiTConfig) else 1.0,
     )
     for optimiser, state in zip(optimisers, start.optimisers):
         optimiser.load_state_dict(copy.deepcopy(state))

@@ -51,8 +51,9 @@ def kept(model: SelfConditioned, count: int) -> Direction | None:
     if exported and is_current(exported, current, count):
         return exported
     content = checkpoint.read_cache(cache_file(model, count))
-    if content and is_current(checkpoint.upgrade_direction(content), current, count):
-        return checkpoint.upgrade_direction(content)
+    cached = checkpoint.upgrade_direction(content) if content else None
+    if cached and is_current(cached, current, count):
+        return cached
     return None
 
 

@@ -108,6 +108,15 @@ def answers(model: Model, held_out: HeldOut) -> Row:
     }
 
 
+def bound_in_words(row: Row) -> str:
+    """Write a row's likelihood bound in bits per byte, with its interval if it has one."""
+    words = f"{row['bits_per_byte']:.3f} bits per byte"
+    if row.get("bits_per_byte_ci"):
+        low, high = row["bits_per_byte_ci"]
+        words += f" (95%: {low:.3f} to {high:.3f})"
+    return words
+
+
 def report(row: Row) -> str:
     """Describe a validation in a few lines."""
 
@@ -116,11 +125,7 @@ def report(row: Row) -> str:
 
     figures = f"step {row['step']}: val_loss {row['val_loss']:.4g}"
     if "bits_per_byte" in row:
-        figures += f", nelbo_ppl {row['nelbo_ppl']:.4g}, {row['bits_per_byte']:.3f} bits per byte"
-    if row.get("bits_per_byte_ci"):
-        low, high = row["bits_per_byte_ci"]
-        figures += f" (95%: {low:.3f} to {high:.3f})"
-
+        figures += f", nelbo_ppl {row['nelbo_ppl']:.4g}, {bound_in_words(row)}"
     lines = [figures]
     if "exact" in row:
         lines.append(f"  exact match on {row['questions']} unseen questions: {row['exact']:.1%}")

@@ -17,14 +17,18 @@ COLUMNS = ("bits_per_byte", "gen_ppl", "entropy", "clean_acc", "churn", "exact",
 SAMPLER_FLAGS = {"steps", "greedy_steps", "order", "entropy_bound"}
 
 
-def retention(lab: Lab, model: Uniform, held_out: HeldOut) -> Row:
-    """Measure CTR-Reg's two effects: whether clean tokens are kept, and whether a text settles."""
+def clean_accuracy(lab: Lab, model: Uniform, held_out: HeldOut) -> Row:
+    """Measure the share of clean tokens that a greedy step keeps, in a partly corrupted text."""
     x = held_out.batch.x
     z = damage(x, RATE, model.config.vocab_size, runtime.seeded(lab.seed, RATE))
     kept = accuracies(x, z, guess(model, z, RATE), held_out.seen)
-    row = {name: kept[name] for name in ("clean_acc", "clean_acc_ci")}
+    return {name: kept[name] for name in ("clean_acc", "clean_acc_ci")}
+
+
+def final_churn(lab: Lab, model: Uniform) -> Row:
+    """Count the tokens of a sample that the last greedy step still changes."""
     states = tail_states(lab, model, GREEDY_STEPS, bonus=0)
-    return row | metrics.estimate("churn", (states[-1] != states[-2]).sum(-1))
+    return metrics.estimate("churn", (states[-1] != states[-2]).sum(-1))
 
 
 def of_samples(lab: Lab, model: Model) -> Row:
@@ -58,12 +62,15 @@ def compare(lab: Lab) -> Rows:
 
     with_a_bound = list(bounds(lab))
     for model in lab.models:
+        # A model's samples are measured once, and its bound and accuracy on each corpus.
+        text_figures = of_samples(lab, model)
+        churn = final_churn(lab, model) if isinstance(model, Uniform) else {}
         own = [(held_out, row) for each, held_out, row in with_a_bound if each is model]
         for held_out, row in own:
-            row |= of_samples(lab, model)
+            row |= text_figures
             if isinstance(model, Uniform):
-                row |= retention(lab, model, held_out)
-            yield row
+                row |= clean_accuracy(lab, model, held_out)
+            yield row | churn
         if not own:  # a flow
-            yield {"ckpt": model.name} | of_samples(lab, model)
+            yield {"ckpt": model.name} | text_figures
     yield lab.reference()

@@ -305,14 +305,6 @@ def ace_rule(d: Tensor, dose: float) -> Rule:
     return Rule(("ACE", dose, d.tolist()), lambda indices: ace.steer(d, dose))
 
 
-def contrast(plain: list[Sample]) -> Tensor:
-    """Return d, from the samples that repeat most and least."""
-    try:
-        return ace.direction(*directions.evidence(plain))
-    except ValueError as error:  # there are too few samples, or they are all alike
-        raise UserError(str(error)) from error
-
-
 UniformLab = Lab[Uniform, UniformSamplerConfig]
 
 

@@ -19,7 +19,8 @@ from families.elf import Flow
 from flow_sc import State
 from probes import ACE, DATA, DIRECTION, FLOW, REAL, Panel, Row, Rows, estimators, panels, probe
 from probes.estimators import cosine
-from probes.lab import FlowLab, contrast
+from probes.lab import FlowLab
+from sample import contrast
 from support import UserError, runtime, show
 from support.text import corpus, data
 from support.text.rows import Layout

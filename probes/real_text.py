@@ -58,13 +58,14 @@ def held_out_rows(
 ) -> Iterator[tuple[Row, HeldOut]]:
     """Yield the rows of each corpus that are not in `texts`, with the columns that name them."""
     config = model.config
-    trained_on = [text["tokens"] for text in texts if text and text["holds_out"]]
+    known_texts = [text for text in texts if text]
+    with_held_out_end = [text["tokens"] for text in known_texts if text["holds_out"]]
     for part, tokens in corpora(model, options):
         # Of a run's own data, or of a hub's training split, only the end is read.
         is_own = corpus.absolute(part.name) == config.data and model.stored.holds_out
         is_for_training = any(hub.split == "train" for hub in part.hubs)
         split = 0
-        if is_own or is_for_training or tokens.digest in trained_on:
+        if is_own or is_for_training or tokens.digest in with_held_out_end:
             split = tokens.split
             if config.source_column:
                 split = held_out.training_size(tokens, True, model.layout)

@@ -26,9 +26,10 @@ from probes import (
     probe,
 )
 from probes.estimators import unit
-from probes.lab import FlowLab, contrast
+from probes.lab import FlowLab
 from probes.mechanism import leading_mode
 from probes.real_text import REAL_ROWS
+from sample import contrast
 from support import UserError, runtime
 
 Name = TypeVar("Name")

@@ -75,7 +75,8 @@ def frame_of(rows: list[Row], columns: list[str], keys: Collection[str]) -> pand
     for column in columns:
         heading = headings.get(column, column.removesuffix("_diff"))
         cells[heading] = [cell(row, column) for row in rows]
-    naming = [heading for heading in cells if heading in {"model", *keys}]
+    index_headings = {"model", *keys}
+    naming = [heading for heading in cells if heading in index_headings]
     return pandas.DataFrame(cells).set_index(naming or list(cells)[:1])
 
 
@@ -100,7 +101,8 @@ def frames(rows: list[Row], probe: Probe) -> list[tuple[str, pandas.DataFrame]]:
             if column in shown and any(f"{column}_diff" in row for row in compared):
                 differences.append(f"{column}_diff")
         if differences:
-            naming = [column for column in columns if column in {"ckpt", *keys}]
+            index_columns = keys | {"ckpt"}
+            naming = [column for column in columns if column in index_columns]
             seeds = ["paired_seeds"] if has_seeds else []
             caption = f"The difference from {printable(rows[0]['ckpt'])}, seed against seed:"
             tables.append((caption, frame_of(compared, naming + seeds + differences, keys)))

@@ -55,7 +55,9 @@ def score(lab: Lab) -> Rows:
     for source in lab.progress(everything[:count], "scoring"):
         texts, tokens = read(source, options.words)
         real = {name: cut_alike(whole, texts, name) for name, whole in corpora.items()}
-        all_real = [text for turn in zip_longest(*real.values()) for text in turn if text]
+        all_real = []
+        for turn in zip_longest(*real.values()):  # one text from each corpus in turn
+            all_real += [text for text in turn if text]
         bar = lab.judge.human_bar(all_real)
 
         row = {"texts": source.name} | figures(lab, texts, tokens, bar)
@@ -113,7 +115,9 @@ def read(source: Source, words: int, limit: int = 0) -> tuple[list[str], list[li
 
 def cut_alike(real: list[str], texts: list[str], name: str) -> list[str]:
     """Cut real texts to the lengths of the texts, with the longest cut to the longest."""
-    lengths = sorted(len(gpt2_tokens(text)) for text in texts if text) or [1]
+    lengths = sorted(len(gpt2_tokens(text)) for text in texts if text)
+    if not lengths:  # all the texts are empty
+        lengths = [1]
     encoded = [gpt2_tokens(text) for text in real if text]
     ranks = np.argsort([len(ids) for ids in encoded], kind="stable").argsort()
     cut = []
