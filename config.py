@@ -137,7 +137,7 @@ class Config(Common):
 
     @classmethod
     def preset_for(cls, chosen: Flags, recipe: str, pretrained: bool) -> Flags:
-        """Pick one of the presets below."""
+        """Return the preset's values for this --preset, recipe and starting point."""
         raise NotImplementedError
 
     def derived(self, recipe: str) -> Flags:

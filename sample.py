@@ -118,7 +118,7 @@ def find_direction(model: SelfConditioned, count: int, batch_size: int) -> Direc
 
 
 def contrast(plain: list[Sample]) -> Tensor:
-    """Return d, which points from the third of the samples that repeat least to the top third."""
+    """Return ACE's direction d, from the least repetitive third of the samples to the most."""
     # The sampling loop has averaged each sample's feedback over its positions and steps. Stack
     # those (N, C), beside each text's share of repeated four-word phrases (N,), without any text
     # that ended early.
@@ -183,7 +183,7 @@ def samples(
 
 
 def load(name: str | os.PathLike, device: str = "auto", precision: str = "auto") -> Any:
-    """Open a checkpoint, as `nanodlm.load` does, and give the model three more methods."""
+    """Open a checkpoint for `nanodlm.load`, with the methods `sample`, `states` and `nll`."""
     model = families.load(name, device, precision)
     for method in sample, states, likelihood.nll:
         setattr(model, method.__name__, functools.partial(method, model))

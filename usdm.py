@@ -366,17 +366,17 @@ def draw(weights: Tensor, u: Tensor) -> Tensor:
 
 
 def uniforms(generators: Sequence[Generator], *shape: int) -> Tensor:
-    """(B, *shape), on the CPU. Each sequence has its own generator, whatever its batch."""
+    """Draw uniform numbers (B, *shape) on the CPU, each sequence from its own generator."""
     return torch.stack([torch.rand(shape, dtype=torch.float64, generator=g) for g in generators])
 
 
 def as_float64(values: Tensor) -> Tensor:
-    """In float64, which Apple's MPS lacks. A float32 draw starves the tail of a vocabulary."""
+    """Convert to float64, which MPS lacks. A float32 draw starves the tail of a vocabulary."""
     return (values.cpu() if values.is_mps else values).double()
 
 
 def buckets(rows: Tensor, size: int) -> Iterator[Tensor]:
-    """`size` at a time. The last repeats a row up to a power of two, so that few shapes occur."""
+    """Yield rows `size` at a time. The last lot is padded to a power of two, for few shapes."""
     for start in range(0, len(rows), size):
         chunk = rows[start : start + size]
         extra = 2 ** (len(chunk) - 1).bit_length() - len(chunk)

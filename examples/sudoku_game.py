@@ -97,7 +97,7 @@ def new_puzzle(clues: int = 32) -> list[int]:
 
 
 def read_puzzles(name: str) -> list[list[int]]:
-    """Read one puzzle a line, and stop at the first that is malformed or has no solution."""
+    """Read one puzzle a line, and stop at the first that is malformed or plainly unsolvable."""
     try:
         lines = Path(name).read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:

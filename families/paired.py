@@ -32,7 +32,7 @@ class PairsConfig(FlowConfig):
         return values
 
     def layout(self, eos: int, answer_length: int = 0) -> Layout:
-        """The answer has the whole rest of the row, whatever the longest in training was."""
+        """Lay out a row of a pair. Its answer gets all the places after the source."""
         layout = super().layout(eos)
         return replace(layout, source_length=self.source_length, source_eos=self.source_eos)
 

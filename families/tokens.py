@@ -113,7 +113,7 @@ class Family(Model):
     # Sampling.
 
     def sampler_defaults(self, flags: Flags) -> Flags:
-        """A question gets one answer, the likeliest. A CPU writes fewer texts of a larger model."""
+        """Give a question its one likeliest answer, and a CPU two texts of the small preset."""
         defaults: Flags = {}
         is_one_prompt = isinstance(flags.get("prompt", ""), str) and not flags.get("repair")
         if self.config.source_column:

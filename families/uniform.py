@@ -169,7 +169,8 @@ class Uniform(Family):
         """Weight the positions so that the sum of their losses is the batch's mean.
 
         A CPU spends most of a step on logits, and clean positions carry little gradient. So it
-        scores only one of them in --clean_stride (2 in the tiny preset), at that times the weight.
+        scores one of them in every --clean_stride (2 in the tiny preset), and weights it as many
+        times as heavily.
         """
         weight = torch.ones_like(batch.x) / batch.x.numel()
         stride = self.config.clean_stride
@@ -301,7 +302,7 @@ class Uniform(Family):
 
     @classmethod
     def recipe(cls, loss: str) -> str:
-        """DUO's recipe has a curriculum, which suits only DUO's own loss and schedule."""
+        """Name the recipe to train with. DUO's curriculum suits only its own loss and schedule."""
         has_duos_loss = LOSSES.get(loss, usdm.duo_loss) is usdm.duo_loss
         has_duos_schedule = SCHEDULES.get(loss, usdm.log_linear) is usdm.log_linear
         is_unchanged = has_duos_loss and has_duos_schedule and cls.schedule is Uniform.schedule

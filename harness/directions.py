@@ -1,4 +1,4 @@
-"""Around ACE's direction d: the evidence that it is found from, and keeping it once it is found.
+"""Gather the evidence for ACE's direction d from samples, and cache d once it is found.
 
 sample.py finds d. It is then kept in an export or in out/cache/, with a fingerprint: the results of
 each stage of the finding on a small fixed case. An edit to any stage changes those.

@@ -32,7 +32,7 @@ def recipe_of(model: Model) -> Flags:
 
 
 def origin_of(model: Model) -> Flags:
-    """Return whatever else sets two runs apart."""
+    """Return what sets runs apart besides their flags: forks, steps, code and data."""
     stored = model.stored
     return {
         "fork": ",".join(fork["name"] for fork in stored.forks) or "none",
@@ -112,7 +112,7 @@ def runs_of(models: Sequence[Model]) -> dict[str, Run]:
 
 
 def with_conditions(rows: list[Row], keys: Collection[str]) -> list[tuple[tuple, Row]]:
-    """Give each row what it has in common with its twins from other runs: its `keys` and place."""
+    """Pair each row with its experimental condition: its `keys`, and its place among equals."""
     counts: Counter[tuple] = Counter()
     pairs = []
     for row in rows:

@@ -110,7 +110,7 @@ def frames(rows: list[Row], probe: Probe) -> list[tuple[str, pandas.DataFrame]]:
 
 
 def for_terminal(rows: list[Row], probe: Probe) -> str:
-    """Lay the tables out, folded to fit a terminal. One of few rows is turned on its side."""
+    """Lay the tables out, folded to fit a terminal. A table of one or two rows is transposed."""
     parts = []
     for caption, frame in frames(rows, probe):
         if len(frame) <= 2:

@@ -69,7 +69,7 @@ def code_digest() -> str:
 
 
 def training_digest() -> str:
-    """The same for the code that trains, without a script of the user's that only calls it."""
+    """Return a digest of the code that trains, without a user's script that only calls it."""
     ours = [path for path in our_files() if path.relative_to(ROOT).parts[0] not in NOT_FOR_TRAINING]
     modules = users_modules()
     theirs = set(modules.values()) - {modules.get("__main__")}

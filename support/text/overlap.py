@@ -113,7 +113,10 @@ def trained_tokens(
 def trained_questions(
     questions: list[list[int]], training: Iterable[tuple[np.ndarray, bool]], eos: int
 ) -> list[bool]:
-    """Tell which questions were a record of some training tokens, each marked if it holds pairs."""
+    """Tell which questions occur as a whole record of the training text.
+
+    `training` has each run's tokens, and whether they hold pairs.
+    """
     wanted = {tuple(question) for question in questions}
     longest = max(map(len, wanted), default=0)
     found = set()
